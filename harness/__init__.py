@@ -1,0 +1,1 @@
+"""The core: items, formats, counting, the builder and the ledger."""
