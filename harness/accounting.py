@@ -1,0 +1,131 @@
+"""Works out what a turn did, for its ledger entry."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from turnbudget.harness.items import Item, span_id
+from turnbudget.harness.ledger import Fate, FateChange, LedgerEntry, Outcome, Prefix
+from turnbudget.harness.render import LINES, Rendered, itemise
+from turnbudget.harness.request import Request
+from turnbudget.harness.store import SessionState
+
+Fates = dict[str, tuple[Fate, str]]
+KEPT: tuple[Fate, str] = ("kept", "")
+UNBOUND = "thinking removed: it was signed behind a prefix that has changed"
+LONG_RUN = 16  # more neighbouring records or tools than this are written as first..last
+
+
+def tokens_before(request: Request) -> dict[str, int]:
+    """The sum of the parts, since rendering an untrimmed history every turn would be slow."""
+    lines: collections.Counter[str] = collections.Counter()
+    total = request.framing()
+    messages = [*request.transcript.messages]
+    for item in request.items.values():
+        total += item.tokens
+        if item.kind in ("record", "tool"):
+            lines[LINES[item.kind]] += item.tokens
+    if "system" in request.items:
+        messages += request.items["system"].messages
+    lines["system"] = sum(m.tokens - m.media - m.overhead for m in messages if m.role == "system")
+    lines["messages"] = sum([m.tokens - m.media - m.overhead for m in messages]) - lines["system"]
+    lines["media"] = sum([message.media for message in messages])
+    return itemise(lines, total, request.settings.reserve)
+
+
+def account(
+    entry: LedgerEntry, request: Request, rendered: Rendered, since: SessionState, texts: bool
+) -> Fates:
+    """Fills in `entry`, with the changes relative to `since`. Returns every item's fate."""
+    log, present = rendered.draft.log, rendered.draft.present
+    fates: Fates = dict.fromkeys(request.items, KEPT)
+    fates.update((item_id, change[:2]) for item_id, change in log.changes.items())
+    for item_id in rendered.unthinking:
+        fates[item_id] = ("shrunk", "; ".join(filter(None, (fates[item_id][1], UNBOUND))))
+    fates.update((note_id, ("added", note.reason)) for note_id, note in log.notes.items())
+
+    entry.exact = rendered.exact
+    entry.tokens_after = rendered.lines
+    if not log.changes and not rendered.unthinking:
+        entry.tokens_before = rendered.lines
+    entry.since = since.turn
+    entry.changes = _changes(request, rendered, fates, since.fates)
+    shown = {item.id: item for item in present}
+    entry.selected = runs(present)
+    entry.omitted = runs([item for item in request.items.values() if item.id not in shown])
+    entry.missing_required = [i for i in request.items if i in request.pinned and i in log.changes]
+    entry.outcome = (
+        Outcome.OBLIGATION_LOST
+        if entry.missing_required
+        else Outcome.COMPACTED
+        if log.notes
+        else Outcome.FITS
+    )
+    entry.prefix = _prefix(rendered, since)
+    if texts:
+        changed = (i for i, fate in fates.items() if since.fates.get(i) != fate)
+        entry.texts = {i: (shown.get(i) or request.items[i]).text for i in changed}
+    return fates
+
+
+def _prefix(rendered: Rendered, last: SessionState) -> Prefix:
+    messages = max(0, rendered.unchanged - 1)
+    head = sum(item.tokens for item in rendered.draft.present if item.position[0] < 0)
+    tokens = head + sum(slot.message.tokens for slot in rendered.slots[:messages])
+    return Prefix(
+        messages=messages,
+        tokens=min(tokens, rendered.tokens) if rendered.unchanged else 0,
+        broken=rendered.unchanged < len(last.sent),
+    )
+
+
+def _changes(
+    request: Request, rendered: Rendered, fates: Fates, before: Mapping[str, tuple[Fate, str]]
+) -> list[FateChange]:
+    items, notes = request.items, rendered.draft.log.notes
+    groups = collections.defaultdict(list)
+    for item_id, fate in fates.items():
+        if before.get(item_id) != fate:
+            groups[fate].append(item_id)
+    # A step that gained results has a new id, but its messages are all still there.
+    gone = [item_id for item_id in before.keys() - fates.keys() if not item_id.startswith("m")]
+    changes = [FateChange(ids=sorted(gone), fate="withdrawn")] if gone else []
+    for (kind, reason), ids in groups.items():
+        if kind == "added":
+            for note_id in ids:
+                sources = runs([items[source] for source in notes[note_id].sources])
+                changes.append(FateChange(ids=[note_id], fate=kind, reason=reason, sources=sources))
+        else:
+            changes.append(
+                FateChange(ids=runs([items[i] for i in ids], name_all=True), fate=kind, reason=reason)
+            )
+    return changes
+
+
+def runs(items: Iterable[Item], name_all: bool = False) -> list[str]:
+    """The items' ids, with neighbours written as ranges so that the list follows the cuts made."""
+    ids: list[str] = []
+    for run in _neighbours(items):
+        first, last = run[0], run[-1]
+        if first.messages and first.position[0] >= 0:
+            ids.append(span_id(first.position[0], last.position[0] + len(last.messages) - 1))
+        elif len(run) > LONG_RUN and not name_all:
+            ids.append(f"{first.id}..{last.id}")
+        else:
+            ids += (item.id for item in run)
+    return ids
+
+
+def _neighbours(items: Iterable[Item]) -> Iterable[Sequence[Item]]:
+    offset = 0
+
+    def run_key(item: Item) -> tuple[int, int, int]:
+        """The same for each item of an unbroken run: its place, less the size of those before it."""
+        nonlocal offset
+        at, slot, index = item.position
+        size = len(item.messages)
+        key = (0, slot, at - offset) if size and at >= 0 else (at, slot + 4, index - offset)
+        offset += size or 1
+        return key
+
+    return (list(run) for _, run in itertools.groupby(items, run_key))

@@ -1,0 +1,68 @@
+"""A request with edits applied, and its size as the sum of its parts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from turnbudget.harness import editing
+from turnbudget.harness.edits import Edit, EditLog, Note
+from turnbudget.harness.items import RECORD, Item
+from turnbudget.harness.messages import Part, digest_of
+from turnbudget.harness.records import Record
+from turnbudget.harness.request import Request
+
+SUMMARY_ID = "summary"  # the source id of a record that was folded from others
+
+
+class Draft:
+    def __init__(self, request: Request, log: EditLog, correction: int = 0) -> None:
+        self.request = request
+        self.log = log
+        self.correction = correction  # how far the real count of the whole exceeds the sum
+        self.present = list(self._items())
+        if log.notes:
+            self.present.sort(key=lambda item: item.position)
+        self.movable = tuple([item for item in self.present if item.kind not in ("system", "tool")])
+        self.used = sum([item.tokens for item in self.movable])
+        fixed = sum([item.tokens for item in self.present]) - self.used + request.framing() + correction
+        self.room = request.settings.budget - request.settings.reserve - fixed
+
+    @property
+    def fits(self) -> bool:
+        return self.used <= self.room
+
+    def after(self, edits: Sequence[Edit]) -> "Draft":
+        if not edits:
+            return self
+        return Draft(self.request, editing.apply(self.log, edits, self.request), self.correction)
+
+    def with_room(self, room: int) -> "Draft":
+        return Draft(self.request, self.log, self.correction + self.room - room)
+
+    def rewritten(self, item: Item, text: str, part: int) -> Item:
+        old = item.parts[part]
+        if item.kind == "record":
+            return self.request.record_item(item.id, Record(old.source, text, item.pinned), item.position)
+        new = replace(old, text=text, tokens=self.request.counter.text(text), media=0)
+        parts = (*item.parts[:part], new, *item.parts[part + 1 :])
+        return replace(item, parts=parts, tokens=item.tokens - old.tokens + new.tokens)
+
+    def _items(self) -> Iterator[Item]:
+        changes = self.log.changes
+        for item in self.request.items.values():
+            change = changes.get(item.id)
+            if change is None:
+                yield item
+            elif change.texts:
+                for part, text in change.texts:
+                    item = self.rewritten(item, text, part)
+                yield item
+        for note_id, note in self.log.notes.items():
+            yield self._note_item(note_id, note)
+
+    def _note_item(self, note_id: str, note: Note) -> Item:
+        if note.position[1] == RECORD:
+            return self.request.record_item(note_id, Record(SUMMARY_ID, note.text), note.position)
+        counter = self.request.counter
+        part = Part("note", note.text, counter.text(note.text), note_id)
+        tokens = part.tokens + counter.framing.message
+        return Item(note_id, "note", (part,), tokens, digest_of(note.text), note.position)

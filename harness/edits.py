@@ -1,0 +1,78 @@
+"""Edits, which policies propose, and the data that a session keeps of them.
+
+A `lasting` edit to a message is replayed on later turns, which keeps the prompt's prefix
+the same. An edit that depends on the current question should not last. Edits to records
+never do, since records are given anew each turn.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from turnbudget.harness.items import Position
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Leave these items out."""
+
+    ids: Sequence[str]
+    reason: str
+    lasting: bool = True
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Replace the text of one part of an item. A result loses its media too."""
+
+    id: str
+    text: str
+    reason: str
+    part: int = 0
+    lasting: bool = True
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Replace these items by one new text, which stands where the last of them stood."""
+
+    ids: Sequence[str]
+    text: str
+    reason: str
+    lasting: bool = True
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Present these records first, in this order. Messages always stay in time order."""
+
+    ids: Sequence[str]
+    lasting = False
+
+
+Edit = Drop | Rewrite | Fold | Rank
+
+
+class Change(NamedTuple):
+    """What became of one item. It holds only while the item's content has this digest."""
+
+    fate: Literal["shrunk", "folded", "omitted"]
+    reason: str
+    digest: str
+    texts: tuple[tuple[int, str], ...] = ()  # the new text of each rewritten part
+
+
+class Note(NamedTuple):
+    """A text that stands for the folded items in `sources`."""
+
+    text: str
+    sources: tuple[str, ...]
+    reason: str
+    position: Position
+
+
+@dataclass(frozen=True)
+class EditLog:
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    notes: Mapping[str, Note] = field(default_factory=dict)
+    ranking: tuple[str, ...] = ()

@@ -1,0 +1,101 @@
+"""Policies propose, this enforces: what comes out is within the budget as rendered."""
+
+import asyncio
+import collections
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from turnbudget.harness import editing
+from turnbudget.harness.draft import Draft
+from turnbudget.harness.edits import Edit, EditLog
+from turnbudget.harness.errors import BudgetExceeded, PolicyError, TurnBudgetError
+from turnbudget.harness.items import Item
+from turnbudget.harness.policy import Policy, label
+from turnbudget.harness.render import Rendered, render
+from turnbudget.harness.request import Request
+from turnbudget.harness.store import SessionState
+from turnbudget.harness.view import View
+
+ROUNDS = 8
+NEAR = 1.1  # within this much of the room, the sum of the parts may be all that is over
+
+
+class Fitted(NamedTuple):
+    rendered: Rendered
+    to_save: EditLog
+
+
+async def fit(request: Request, policies: Sequence[Policy], state: SessionState) -> Fitted:
+    start = draft = await asyncio.to_thread(_first_draft, request, state)
+    made: list[Edit] = []
+    for attempt in range(ROUNDS):
+        earlier = len(made)
+        for place, policy in enumerate(policies, 1):
+            draft = await _ask(policy, draft, place == len(policies), made)
+        rendered = await asyncio.to_thread(render, draft, state)
+        excess = rendered.tokens - request.settings.budget
+        if excess <= 0:
+            return Fitted(rendered, await asyncio.to_thread(editing.to_save, start.log, made, request))
+        if not draft.fits and len(made) == earlier:
+            break
+        # The parts added up to less than the whole. Ask again with less room, giving up more each time.
+        draft = await asyncio.to_thread(draft.with_room, draft.used - excess * max(1, attempt))
+    raise BudgetExceeded(request.settings.budget, _needs(request, draft.present, rendered.tokens))
+
+
+async def _ask(policy: Policy, draft: Draft, final: bool, made: list[Edit]) -> Draft:
+    try:
+        edits = list(await policy.propose(View(draft, final)))
+        made += edits
+        return await asyncio.to_thread(draft.after, edits) if edits else draft
+    except PolicyError as error:
+        error.args = (f"policy {label(policy)}: {error}",)
+        raise
+    except TurnBudgetError:
+        raise
+    except Exception as error:
+        raise PolicyError(f"policy {label(policy)} failed: {type(error).__name__}: {error}") from error
+
+
+def _first_draft(request: Request, state: SessionState) -> Draft:
+    """The request with the session's edits replayed, unless all of it fits as given."""
+    _check_required(request)
+    draft = Draft(request, EditLog())
+    if not draft.fits and draft.used <= NEAR * draft.room + 16:
+        spare = request.settings.budget - render(draft, state).tokens
+        draft = draft.with_room(draft.used + spare) if spare >= 0 else draft
+    if draft.fits or not state.log.changes:
+        return draft
+    # In an edited history, a message that was dropped may have become the task.
+    spared = [*request.locked, *([request.task.id] if request.task and state.turn is None else [])]
+    return Draft(request, editing.replay(state.log, request, spared))
+
+
+def _check_required(request: Request) -> None:
+    """Fails before a policy spends anything, when what cannot shrink is too big already."""
+    rigid = [item for item in request.items.values() if item.kind == "system" or item.pinned]
+    if sum(item.tokens for item in rigid) + request.settings.reserve > request.settings.budget:
+        items = [
+            i
+            for i in request.items.values()
+            if i.kind in ("system", "tool") or i.pinned or i is request.latest
+        ]
+        total = sum(item.tokens for item in items) + request.framing() + request.settings.reserve
+        raise BudgetExceeded(request.settings.budget, _needs(request, items, total))
+
+
+def _needs(request: Request, items: Iterable[Item], total: int) -> dict[str, int]:
+    names = {request.task.id: "task"} if request.task else {}
+    names |= request.locked
+    needs: collections.Counter[str] = collections.Counter()
+    for item in items:
+        if item.kind in ("system", "tool"):
+            name = "system" if item.kind == "system" else "tools"
+        elif item.pinned or item.id in names:
+            name = f"{names.get(item.id, 'pinned')} ({item.id})"
+        else:
+            name = "records" if item.kind == "record" else "other messages"
+        needs[name] += item.tokens
+    needs["reserve"] = request.settings.reserve
+    needs["overhead"] = total - needs.total()
+    return {name: tokens for name, tokens in needs.items() if tokens}

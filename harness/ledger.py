@@ -1,0 +1,86 @@
+"""The ledger's format: one entry a turn."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+Fate = Literal["kept", "shrunk", "folded", "omitted", "added", "withdrawn"]
+
+
+class Outcome(StrEnum):
+    FITS = "fits"
+    COMPACTED = "compacted_with_provenance_loss"
+    OBLIGATION_LOST = "obligation_lost"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    ERROR = "error"
+
+
+class Usage(BaseModel):
+    """As the provider reported it. `input_tokens` includes the cached ones."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+class AuxiliaryCall(BaseModel):
+    """A model call made in order to build the request."""
+
+    purpose: str
+    model: str | None = None
+    usage: Usage | None = None
+    duration_ms: float = 0
+    error: str | None = None
+
+
+class FateChange(BaseModel):
+    """Items that came to one fate for one reason. `m3..m9` stands for each message in that range."""
+
+    ids: list[str]
+    fate: Fate
+    reason: str = ""
+    sources: list[str] = []  # what an added note stands for
+
+
+class Prefix(BaseModel):
+    """How much of the request's start is the same as in the session's last request."""
+
+    messages: int = 0
+    tokens: int = 0
+    broken: bool = False  # the last request is not wholly a prefix of this one
+
+
+class LedgerEntry(BaseModel):
+    version: Literal[1] = 1
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    tenant: str | None = None
+    session: str | None = None
+    turn: int = 1
+    policy: str
+    budget: int
+    counter: str | None = None
+    exact: bool = False
+    outcome: Outcome = Outcome.ERROR
+    error: str | None = None  # the exception's type; its message could quote the conversation
+    tokens_before: dict[str, int] = {}
+    tokens_after: dict[str, int] = {}
+    needs: dict[str, int] = {}  # when the budget was exceeded: what takes how much
+    since: int | None = None  # the turn that `changes` are relative to; without one they are complete
+    changes: list[FateChange] = []
+    selected: list[str] = []
+    omitted: list[str] = []
+    missing_required: list[str] = []
+    prefix: Prefix = Prefix()
+    auxiliary: list[AuxiliaryCall] = []
+    usage: Usage | None = None
+    build_ms: float = 0
+    duration_ms: float = 0  # with the model call, when it was wrapped
+    texts: dict[str, str] | None = None  # of the changed items, only when asked for
+
+    @property
+    def tokens(self) -> int:
+        """The size of the request plus the reserve: what the budget limits."""
+        return sum(self.tokens_after.values())

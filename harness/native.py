@@ -1,0 +1,87 @@
+"""The caller's own message objects: looking into them and making edited copies.
+
+A message is never converted. LangChain messages, OpenAI and Anthropic dicts, and the SDKs'
+reply objects are all seen as one mapping of fields, and only an edited message is copied.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from pydantic import BaseModel
+
+from turnbudget.harness.errors import InvalidInput
+
+PINNED = "pinned"
+M = TypeVar("M")
+
+
+def plain(value: Any) -> Any:
+    """A copy made of dicts and lists alone. Strings are shared, so comparing it is cheap."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(child) for child in value]
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_none=True)
+    return value
+
+
+def fields(message: Any) -> Mapping[str, Any]:
+    """What a provider would be sent, without ids, usage and other bookkeeping."""
+    if type(message) is dict:
+        return message
+    if isinstance(message, BaseMessage):
+        return _langchain_fields(message)
+    if isinstance(message, Mapping):
+        return message
+    if isinstance(message, BaseModel):
+        return message.model_dump(exclude_none=True)
+    if isinstance(message, tuple) and len(message) == 2:
+        return {"role": message[0], "content": message[1]}
+    raise InvalidInput(f"expected a dict or a LangChain message, not {type(message).__name__}")
+
+
+def _langchain_fields(message: BaseMessage) -> dict[str, Any]:
+    own = message.__dict__
+    found = {**own["additional_kwargs"], "content": own["content"], "name": own["name"]}
+    found["role"] = own.get("role") or own["type"]
+    if "tool_call_id" in own:
+        found.update(tool_call_id=own["tool_call_id"], status=own["status"])
+    elif own.get("tool_calls") or own.get("invalid_tool_calls"):
+        found["tool_calls"] = own["tool_calls"] + own["invalid_tool_calls"]
+    return found
+
+
+def with_content(message: Any, content: Any) -> Any:
+    if isinstance(message, ToolMessage):
+        return message.model_copy(update={"content": content, "artifact": None})
+    if isinstance(message, BaseMessage):
+        return message.model_copy(update={"content": content})
+    return {**fields(message), "content": content}
+
+
+def new_message(role: str, text: str, like: Any) -> Any:
+    """A plain text message in the same family as `like`. The dict suits OpenAI and Anthropic."""
+    if isinstance(like, BaseMessage):
+        return HumanMessage(text) if role == "user" else AIMessage(text)
+    return {"role": role, "content": text}
+
+
+def pin(message: M) -> M:
+    """A copy of `message` that must reach the model word for word.
+
+    The mark is ordinary data, so it survives JSON and checkpoints. The builder removes it.
+    """
+    if isinstance(message, BaseMessage):
+        marked = {**message.additional_kwargs, PINNED: True}
+        return cast(M, message.model_copy(update={"additional_kwargs": marked}))
+    return cast(M, {**fields(message), PINNED: True})
+
+
+def without_pin(message: Any) -> Any:
+    if isinstance(message, BaseMessage):
+        return message.model_copy(update={"additional_kwargs": without_pin(message.additional_kwargs)})
+    return {key: value for key, value in fields(message).items() if key != PINNED}

@@ -1,0 +1,82 @@
+"""A built request, and the ledger entry that is completed once the model has answered."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+from turnbudget.harness.ledger import LedgerEntry, Usage
+from turnbudget.harness.ledger_log import LedgerWriter
+from turnbudget.harness.native import plain
+from turnbudget.harness.records import Record
+from turnbudget.harness.request import Given
+
+
+@dataclass(frozen=True)
+class Built:
+    """What to send, in the caller's format. Whatever was not edited is the caller's own object."""
+
+    messages: list[Any]
+    tools: list[Any] | None
+    system: Any
+    records: list[Record]  # as they are presented within `messages`
+    ledger: LedgerEntry
+
+
+class Turn:
+    """Leaving it as a context manager writes the entry, however the model call ended."""
+
+    built: Built
+
+    def __init__(self, entry: LedgerEntry, writer: LedgerWriter) -> None:
+        self.entry = entry
+        self._writer = writer
+        self._started = time.perf_counter()
+
+    def elapsed_ms(self) -> float:
+        return round(1000 * (time.perf_counter() - self._started), 2)
+
+    def saw(self, reply: Any) -> None:
+        self.entry.usage = reported_usage(reply) or self.entry.usage
+
+    def close(self, error: BaseException | None = None) -> None:
+        if error:
+            self.entry.error = type(error).__name__
+        self.entry.duration_ms = self.elapsed_ms()
+        self._writer.write(self.entry)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close(error)
+
+
+class Begin(Protocol):
+    async def __call__(self, given: Given, session: str | None, tenant: str | None) -> Turn: ...
+
+
+def reported_usage(reply: Any) -> Usage | None:
+    """From a LangChain message, or an OpenAI or Anthropic reply as an object or a dict."""
+    for name in ("usage_metadata", "usage"):
+        found = plain(reply.get(name) if isinstance(reply, Mapping) else getattr(reply, name, None))
+        if isinstance(found, dict):
+            break
+    else:
+        return None
+    details = [
+        found.get(key) for key in ("input_token_details", "input_tokens_details", "prompt_tokens_details")
+    ]
+    flat = {**found, **next((entry for entry in details if isinstance(entry, dict)), {})}
+
+    def number(*names: str) -> int:
+        return next((flat[name] for name in names if isinstance(flat.get(name), int)), 0)
+
+    apart = number("cache_read_input_tokens") + number("cache_creation_input_tokens")  # Anthropic
+    return Usage(
+        input_tokens=number("input_tokens", "prompt_tokens") + apart,
+        output_tokens=number("output_tokens", "completion_tokens"),
+        cache_read_tokens=number("cache_read", "cached_tokens", "cache_read_input_tokens"),
+        cache_write_tokens=number("cache_creation", "cache_write_tokens", "cache_creation_input_tokens"),
+    )

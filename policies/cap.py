@@ -1,0 +1,84 @@
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from turnbudget.harness.edits import Edit, Fold, Rewrite
+from turnbudget.harness.items import Item
+from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.view import View
+from turnbudget.policies.choosing import free_room, protected_ids
+from turnbudget.policies.shrinking import cut_marker, shrunk
+from turnbudget.policies.text import described, quoted
+
+
+class Cap(BasePolicy):
+    """Cuts the results of a step that cannot fit beside what is required, to `share` of that room.
+
+    Arguments are never cut. If they are what is too large, the latest step is folded into words.
+    """
+
+    share: float = Field(default=0.5, gt=0, le=1)
+    keep_task: bool = True
+
+    def edits(self, view: View) -> Iterator[Edit]:
+        if view.fits:
+            return
+        staying = protected_ids(view, self.keep_task)
+        locked = [item for item in view.items if item.id in view.locked and _cappable(item)]
+        room = free_room(view, staying - {item.id for item in locked})
+        if sum(item.tokens for item in locked) > room:
+            for item, allowed in zip(locked, shares([item.tokens for item in locked], room), strict=True):
+                edits = list(self._cap(item, allowed, view))
+                yield from edits
+                view = view.after(edits)
+        room = free_room(view, protected_ids(view, self.keep_task))
+        for item in view.items:
+            if item.id not in staying and _cappable(item):
+                yield from self._cap(item, room, view)
+
+    def _cap(self, item: Item, room: int, view: View) -> Iterator[Edit]:
+        if item.tokens <= room:
+            return
+        given = view.given[item.id].parts
+        results = [index for index, part in enumerate(item.parts) if part.call]
+        sizes = [item.parts[index].tokens for index in results]
+        rigid = item.tokens - sum(sizes)
+        least = [min(item.parts[i].tokens, view.count(cut_marker(given[i]))) for i in results]
+        if rigid + sum(least) <= room:
+            spare = int(self.share * (room - rigid - sum(least)))
+            extra = shares([size - floor for size, floor in zip(sizes, least, strict=True)], spare)
+            for index, floor, more in zip(results, least, extra, strict=True):
+                if item.parts[index].tokens > floor + more:
+                    yield Rewrite(
+                        item.id, shrunk(given[index], floor + more, view), "result too large", index
+                    )
+        elif view.latest and item.id == view.latest.id and not item.awaits_results:
+            text = _in_words(view.given[item.id], int(self.share * room), view)
+            if view.count(text) + view.note_overhead < item.tokens:
+                yield Fold([item.id], text, "step too large")
+
+
+def _cappable(item: Item) -> bool:
+    return item.kind == "step" and not item.pinned
+
+
+def shares(sizes: list[int], room: int) -> list[int]:
+    """Divides `room` evenly, passing on what the small ones do not need."""
+    allowed = [0] * len(sizes)
+    for served, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        allowed[index] = max(0, min(sizes[index], room // (len(sizes) - served)))
+        room -= allowed[index]
+    return allowed
+
+
+def _in_words(step: Item, room: int, view: View) -> str:
+    lines = [f"[Step {step.id} was carried out, but is too large to show. Its results are quoted as data.]"]
+    parts = [part for part in step.parts if part.call or part.role == "user"]
+    heads = [
+        f"{described(p.call)} {'failed' if p.failed else 'returned'}: " if p.call else "user: " for p in parts
+    ]
+    room -= view.count("\n".join(lines + heads))
+    for part, head, allowed in zip(parts, heads, shares([part.tokens for part in parts], room), strict=True):
+        whole = (part.tokens <= allowed and not part.media) or not part.call
+        lines.append(head + quoted(part.text if whole else shrunk(part, allowed, view)))
+    return "\n".join(lines)

@@ -1,0 +1,26 @@
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from turnbudget.harness.edits import Drop, Edit
+from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.view import View
+from turnbudget.policies.cap import Cap
+from turnbudget.policies.choosing import outside_window, wanted_ids
+
+
+class Protected(BasePolicy):
+    """Required items and the task first, then the most recent.
+
+    With `fill` below 1 it cuts deeper and so less often, which spares the prompt cache.
+    """
+
+    keep_task: bool = True
+    fill: float = Field(default=1.0, gt=0, le=1)
+
+    def edits(self, view: View) -> Iterator[Edit]:
+        capped = list(Cap(keep_task=self.keep_task).edits(view))
+        yield from capped
+        view = view.after(capped)
+        if not view.fits and (oldest := outside_window(view, wanted_ids(view, self.keep_task), self.fill)):
+            yield Drop([item.id for item in oldest], "oldest")

@@ -1,0 +1,34 @@
+from collections.abc import Iterator
+
+from turnbudget.harness.edits import Drop, Edit
+from turnbudget.harness.items import Item
+from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.view import View
+from turnbudget.policies.cap import Cap
+from turnbudget.policies.choosing import free_room, misfits, optional, wanted_ids
+from turnbudget.policies.ranking import bm25
+from turnbudget.policies.text import question_text
+
+
+class Retrieval(BasePolicy):
+    """Required items and the task first, then the best matches for the latest user message."""
+
+    keep_task: bool = True
+    query: str | None = None
+
+    def edits(self, view: View) -> Iterator[Edit]:
+        capped = list(Cap(keep_task=self.keep_task).edits(view))
+        yield from capped
+        view = view.after(capped)
+        if view.fits:
+            return
+        staying = wanted_ids(view, self.keep_task)
+        items = optional(view, staying)[::-1]  # newer first on ties
+        scores = bm25(self.query or question_text(view), [_searched(item) for item in items])
+        ranked = [item for _, item in sorted(zip(scores, items, strict=True), key=lambda pair: -pair[0])]
+        if left_out := misfits(ranked, free_room(view, staying)):
+            yield Drop(left_out, "no room after better matches", lasting=False)
+
+
+def _searched(item: Item) -> str:
+    return "\n".join([item.text, *(f"{call.name} {call.arguments}" for call in item.calls)])

@@ -1,0 +1,87 @@
+"""One build, for reading in a terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from turnbudget.harness.counter import Counter
+from turnbudget.harness.ledger import LedgerEntry, Outcome
+from turnbudget.harness.ledger_log import rebuild_turn
+from turnbudget.harness.messages import Message, read_message
+from turnbudget.harness.terminal import printable
+from turnbudget.harness.transcript_file import Recording
+from turnbudget.harness.turn import Built
+from turnbudget.policies.text import clipped
+
+COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
+
+
+def show_build(given: Recording, built: Built, console: Console) -> None:
+    entry = built.ledger
+    console.rule("What the model receives")
+    system = [{"role": "system", "content": built.system}] if built.system else []
+    for message in map(_read, system + built.messages):
+        console.print(Text(message.role, "bold"))
+        console.print(_text("\n".join(_lines(message)) + "\n"), soft_wrap=True)
+    console.rule("What became of each item")
+    console.print(_fates(given, entry))
+    console.print(_line_items(entry))
+    kind = "exact" if entry.exact else "estimated"
+    console.print(
+        _text(f"{entry.tokens:,} of {entry.budget:,} by {entry.counter} ({kind}), policy {entry.policy}")
+    )
+    missing = f": {', '.join(entry.missing_required)}" if entry.missing_required else ""
+    style = "bold red" if entry.outcome is Outcome.OBLIGATION_LOST else "bold"
+    console.print(_text(f"Outcome: {entry.outcome.replace('_', ' ')}{missing}", style))
+
+
+def _fates(given: Recording, entry: LedgerEntry) -> Table:
+    starts = {f"record:{record.id}": record.text for record in reversed(given.records or ())}
+    for index, message in enumerate(map(_read, given.messages)):
+        starts[f"m{index}"] = f"{message.role}: {' '.join(_lines(message))}"
+    fates = rebuild_turn([], entry)
+    place = {item_id: index for index, item_id in enumerate(starts)}
+    table = Table(
+        Column("Item", overflow="fold"),
+        "Fate",
+        Column("Reason", ratio=2),
+        Column("Begins", ratio=3, no_wrap=True),
+        box=box.SIMPLE,
+        expand=True,
+    )
+    for item_id in sorted(fates, key=lambda i: place.get(i, len(place) if i.startswith("note:") else -1)):
+        change = fates[item_id]
+        begins = starts.get(item_id) or (f"from {', '.join(change.sources)}" if change.sources else "")
+        fate = _text(change.fate, COLOURS[change.fate])
+        table.add_row(_text(item_id), fate, _text(change.reason), _text(clipped(begins, 200)))
+    return table
+
+
+def _line_items(entry: LedgerEntry) -> Table:
+    table = Table(
+        "Line item", Column("Before", justify="right"), Column("After", justify="right"), box=box.SIMPLE
+    )
+    for name, after in entry.tokens_after.items():
+        if after or entry.tokens_before[name]:
+            table.add_row(name, f"{entry.tokens_before[name]:,}", f"{after:,}")
+    table.add_row("total", f"{sum(entry.tokens_before.values()):,}", f"{entry.tokens:,}", style="bold")
+    return table
+
+
+def _read(native: Any) -> Message:
+    return read_message(native, "", Counter("chars", len))
+
+
+def _lines(message: Message) -> Iterator[str]:
+    yield from (part.text for part in message.parts if part.text)
+    yield from (f"-> {call.name} {call.arguments}" for call in message.calls)
+    if message.media or message.hidden:
+        yield "(and blocks that are not text; --json shows them)"
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
