@@ -1,0 +1,1 @@
+"""Measure what a policy keeps, and what a real model then answers."""

@@ -1,0 +1,161 @@
+"""FLAN-T5 as a LangChain chat model."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from langchain_core.callbacks import CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableConfig
+from pydantic import ConfigDict, PositiveInt, PrivateAttr
+from tokenizers import Tokenizer
+
+from turnbudget.evals.checkpoint import Checkpoint
+from turnbudget.harness.errors import InvalidInput
+
+DEFAULT_MODEL = "google/flan-t5-small"
+PINNED_REVISION = "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"
+
+
+class InputTooLong(InvalidInput):
+    """The prompt is longer than the model's window. It is never cut to fit."""
+
+
+class FlanT5(BaseChatModel):
+    """Greedy float32 decoding on the CPU. The model has no roles: it reads the messages' texts, a line each.
+
+    Each reply's `response_metadata` holds its `token_ids` and a `finish_reason` of "stop" or "length".
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    model_id: str | Path = DEFAULT_MODEL
+    """A hub name or a local folder."""
+    revision: str | None = None
+    """Unless given, the pinned commit for the default model and "main" for any other."""
+    input_limit: PositiveInt = 512
+    max_new_tokens: PositiveInt = 32
+    batch_size: PositiveInt = 8
+
+    _checkpoint: Checkpoint = PrivateAttr()
+    _codec: Tokenizer = PrivateAttr()
+    _ready: dict[tuple[int, ...], list[int]] = PrivateAttr(default_factory=dict)
+
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
+        self.revision = self.revision or (PINNED_REVISION if self.model_id == DEFAULT_MODEL else "main")
+        self._checkpoint = Checkpoint(str(self.model_id), self.revision)
+        # Our own copy, because one call with truncation=True changes a shared tokenizer for everyone.
+        self._codec = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        self._codec.no_truncation()
+        self._codec.no_padding()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, to pass to a builder as its `counter`."""
+        return self._checkpoint.tokenizer
+
+    @property
+    def codec(self) -> Tokenizer:
+        """The tokenizer that encodes prompts and decodes replies. It works without transformers."""
+        return self._codec
+
+    def file_hashes(self) -> dict[str, str]:
+        """The SHA-256 of the weights, configuration and vocabulary, by file name."""
+        return self._checkpoint.file_hashes()
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return list(self._codec.encode(text).ids)
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        return len(self.get_token_ids(_prompt(messages)))
+
+    def batch(
+        self,
+        inputs: list[LanguageModelInput],
+        config: RunnableConfig | list[RunnableConfig] | None = None,
+        **kwargs: Any,
+    ) -> list[AIMessage]:
+        return BaseChatModel.batch(self._primed(inputs), inputs, config, **kwargs)
+
+    async def abatch(
+        self,
+        inputs: list[LanguageModelInput],
+        config: RunnableConfig | list[RunnableConfig] | None = None,
+        **kwargs: Any,
+    ) -> list[AIMessage]:
+        primed = await asyncio.to_thread(self._primed, inputs)
+        return await BaseChatModel.abatch(primed, inputs, config, **kwargs)
+
+    def _primed(self, inputs: list[LanguageModelInput]) -> Self:
+        """A copy that already holds the replies to `inputs`, decoded in padded batches.
+
+        LangChain's batch invokes the model once for each input. Letting it do so on this copy keeps
+        callbacks, per-input configuration and `return_exceptions` as they are for any chat model.
+        """
+        prompts = []
+        for each in inputs:
+            with suppress(ValueError):  # raised again by that input's own call
+                prompts.append(self._encode(self._convert_input(each).to_messages()))
+        prompts.sort(key=len)  # neighbours of like length need the least padding
+        primed = self.model_copy()
+        primed._ready = {}
+        for start in range(0, len(prompts), self.batch_size):
+            batch = prompts[start : start + self.batch_size]
+            primed._ready.update(
+                zip(batch, self._checkpoint.generate(batch, self.max_new_tokens), strict=True)
+            )
+        return primed
+
+    def _encode(self, messages: list[BaseMessage]) -> tuple[int, ...]:
+        ids = self.get_token_ids(_prompt(messages))
+        if len(ids) > self.input_limit:
+            raise InputTooLong(f"the prompt has {len(ids):,} tokens but the model reads {self.input_limit:,}")
+        return tuple(ids)
+
+    # BaseChatModel runs this in a worker thread for every async call.
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        if kwargs:
+            raise InvalidInput(f"FlanT5 does not take {', '.join(kwargs)} in a call")
+        prompt = self._encode(messages)
+        ids = self._ready.get(prompt) or self._checkpoint.generate([prompt], self.max_new_tokens)[0]
+        text = self._codec.decode(ids)
+        stops = [text.index(sequence) for sequence in stop or () if sequence in text]
+        reply = AIMessage(
+            text[: min(stops, default=None)],
+            response_metadata={
+                "model_name": str(self.model_id),
+                "finish_reason": "stop" if stops or ids[-1] == self._checkpoint.end_id else "length",
+                "token_ids": ids,
+            },
+            usage_metadata={
+                "input_tokens": len(prompt),
+                "output_tokens": len(ids),
+                "total_tokens": len(prompt) + len(ids),
+            },
+        )
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+    @property
+    def _llm_type(self) -> str:
+        return "flan-t5"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return {"model": str(self.model_id), "revision": self.revision, "max_new_tokens": self.max_new_tokens}
+
+
+def _prompt(messages: list[BaseMessage]) -> str:
+    return "\n".join(message.text for message in messages)

@@ -1,0 +1,79 @@
+"""What the eval files have in common: strict fields, plain errors and content hashes."""
+
+import hashlib
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import read_json
+
+PROBLEMS_SHOWN = 3
+
+
+class Schema(BaseModel):
+    # An unknown key is most often a misspelt one, and ignoring it would change the experiment.
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.parse(read_json(path), source=str(path))
+
+    @classmethod
+    def parse(cls, data: object, *, source: str) -> Self:
+        """Validate `data`, or raise InvalidInput naming `source`, the place and the cause."""
+        if not isinstance(data, dict):
+            keys = ", ".join(name for name, field in cls.model_fields.items() if field.is_required())
+            raise InvalidInput(f"{source}: expected a JSON object with {keys}")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidInput(f"{source}: {_explain(error)}") from None
+
+    def content(self) -> dict[str, Any]:
+        """The data to hash. Defaults are left out, so a new optional field keeps old hashes valid."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Sealed(Schema):
+    """Data with a checksum, which shows an edit to what no replay can check, such as a timing."""
+
+    sha256: str = ""
+
+    def sealed(self) -> Self:
+        return self.model_copy(update={"sha256": digest({**self.content(), "sha256": None})})
+
+    @property
+    def intact(self) -> bool:
+        return self.sha256 == self.sealed().sha256
+
+
+def digest(data: object) -> str:
+    """The SHA-256 of JSON data, whatever the spacing, key order or encoding of its file."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def fixture(name: str) -> Path:
+    return Path(str(resources.files("turnbudget") / "fixtures" / name))
+
+
+def _explain(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors()[:PROBLEMS_SHOWN]:
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+        cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+        problems.append(f"{place.lstrip('.')}: {cause.removeprefix('Value error, ')}".removeprefix(": "))
+    if error.error_count() > PROBLEMS_SHOWN:
+        problems.append(f"and {error.error_count() - PROBLEMS_SHOWN} more")
+    return "; ".join(problems)
+
+
+def require_distinct(names: list[str], what: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise InvalidInput(f"the {what} {name!r} appears twice")
+        seen.add(name)
