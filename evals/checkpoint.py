@@ -77,7 +77,7 @@ def _quietly() -> Iterator[None]:
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity(logging.log_levels["error"])
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield

@@ -1,0 +1,33 @@
+import asyncio
+
+import pytest
+
+from turnbudget.evals.flan_t5 import FlanT5
+from turnbudget.evals.protocol import default_protocol
+from turnbudget.evals.report import Schedule
+from turnbudget.evals.run import evaluate
+from turnbudget.evals.tasks import TaskSet, frozen_tasks
+
+
+@pytest.fixture(scope="session")
+def model():
+    return FlanT5()
+
+
+@pytest.fixture(scope="session")
+def few_tasks():
+    wanted = ("bakery-late", "bakery-early-prohibition", "bakery-over-window")
+    return TaskSet(tasks=[task for task in frozen_tasks("development").tasks if task.id in wanted])
+
+
+@pytest.fixture(scope="session")
+def report(few_tasks):
+    """A real run whose cells cover every outcome."""
+    protocol = default_protocol().with_settings("full:512,recent:128,retrieval:128,filter(prefix='Zz'):128")
+    return asyncio.run(evaluate(few_tasks, protocol, Schedule()))
+
+
+@pytest.fixture
+def report_file(report, tmp_path):
+    report.write(tmp_path / "report.json")
+    return tmp_path / "report.json"

@@ -1,0 +1,126 @@
+import asyncio
+import io
+import json
+
+import pytest
+from rich.console import Console
+
+from support import SHARED, command, needs_shared
+from turnbudget.evals import tables
+from turnbudget.evals.protocol import default_protocol
+from turnbudget.evals.report import Report, Schedule, fresh_path
+from turnbudget.evals.run import evaluate
+from turnbudget.evals.summary import summarise
+from turnbudget.evals.tasks import TaskSet
+from turnbudget.harness.errors import InvalidInput
+
+
+def printed(parts, width=80):
+    console = Console(file=io.StringIO(), width=width)
+    for part in parts:
+        console.print(part)
+    return console.file.getvalue()
+
+
+@needs_shared
+def test_the_published_table_is_reproduced_and_verifies(tmp_path):
+    frozen, out = SHARED / "data" / "frozen", tmp_path / "report.json"
+    inputs = ("--tasks", frozen / "heldout.json", "--protocol", frozen / "published-protocol.json")
+    done = command("eval", "run", *inputs, "--out", out)
+    assert done.returncode == 0, done.stderr
+    published = json.loads((frozen / "published-results.json").read_text())
+    rows = json.loads(out.read_text())["summary"]
+    assert [{key: row[key] for key in published[0]} for row in rows] == published
+    assert all(f"\n{row['setting']} " in done.stdout for row in published)
+    assert command("eval", "verify", out).returncode == 0
+
+
+def test_the_command_names_its_report_and_prints_text_as_text(tmp_path, few_tasks, model):
+    task = few_tasks.tasks[0].model_copy(update={"id": "[red]x\x1b[2J", "category": "[/b]\x1b[2J"})
+    (tmp_path / "tasks.json").write_text(TaskSet(tasks=[task]).model_dump_json())
+    inputs = ("--tasks", "tasks.json", "--settings", "recent:128", "--model-folder", model._checkpoint.folder)
+    done = command("eval", "run", *inputs, "--facts", "--repetitions", 2, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (out,) = (tmp_path / "out").iterdir()
+    assert len(Report.read(out).cells[0].timings) == 2
+    assert done.stderr.splitlines()[1:] == [f"Report written to {out.relative_to(tmp_path)}"]
+    assert r"[red]x\x1b[2J" in done.stdout
+    assert "\x1b" not in done.stdout
+
+
+def test_refusals_and_lost_pins_are_results(report):
+    cells = {(cell.setting, cell.task): cell for cell in report.cells}
+    too_long = cells["full:512", "bakery-over-window"]
+    assert (too_long.selection.outcome, too_long.response) == ("budget_exceeded", None)
+    assert list(too_long.scores.missing_facts) == list(report.task_set.tasks[2].evidence)
+    assert cells["filter(prefix='Zz'):128", "bakery-late"].selection.outcome == "error"
+    lost, kept = (cells[setting, "bakery-early-prohibition"] for setting in ("recent:128", "retrieval:128"))
+    assert (lost.selection.outcome, lost.selection.missing_required) == ("obligation_lost", ["record:n1"])
+    assert (kept.response.text, kept.scores.exact) == ("sesame", True)
+
+    full, recent, retrieval, nothing = report.summary
+    assert (full.refused, recent.obligations_lost, retrieval.evidence_retained) == (1, 1, 1)
+    assert full.mean_input_tokens == sum(len(cell.selection.input_ids) for cell in report.cells[:2]) / 2
+    assert (nothing.refused, nothing.mean_input_tokens, nothing.citation_precision) == (3, None, None)
+
+
+def test_citations_add_up_over_a_row(report):
+    first, second = report.cells[:2]
+    wrote = {"citations": ["n9", "n2", "x"], "right_citations": ["n9"], "unknown_ids": ["x"], "cited": True}
+    (row,) = summarise([first.model_copy(update={"scores": first.scores.model_copy(update=wrote)}), second])
+    assert (row.cited, row.citation_precision, row.unknown_ids) == (1, 0.333, 1)
+
+
+def test_the_report_keeps_what_was_sent_and_where_it_came_from(report, report_file, model):
+    assert Report.read(report_file) == report
+    for cell in report.cells:
+        if cell.response:
+            assert cell.selection.input_ids == model.tokenizer(cell.selection.prompt).input_ids
+            assert len(cell.selection.input_ids) <= int(cell.setting.rpartition(":")[2])
+            assert all(fragment.text in cell.selection.prompt for fragment in cell.selection.fragments)
+    weights = model._checkpoint.folder / "model.safetensors"
+    assert report.run.model_sha256[weights.name] == weights.resolve().name  # the hub names blobs by hash
+    assert report.run.environment.peak_memory_bytes > weights.stat().st_size
+    assert {"python", "torch", "transformers"} <= set(report.run.environment.versions)
+
+
+def test_the_schedule_changes_the_order_of_work_but_not_the_results(report, few_tasks):
+    protocol, done = default_protocol().with_settings("recent:128,retrieval:128"), []
+    schedule = Schedule(repetitions=2, warmup=1, shuffle_seed=3, batch_size=2)
+    again = asyncio.run(evaluate(few_tasks, protocol, schedule, advance=done.append))
+    assert sorted(done) == [1] * 4 + [2] * 4
+    assert done != [2, 1] * 4
+    assert [(cell.selection, cell.response) for cell in again.cells] == [
+        (cell.selection, cell.response) for cell in report.cells[3:9]
+    ]
+    assert all(cell.repeatable and len(cell.timings) == 2 for cell in again.cells)
+
+
+def test_a_report_is_replaced_only_when_asked(report, tmp_path):
+    path = fresh_path(tmp_path)
+    path.write_text("earlier")
+    with pytest.raises(InvalidInput, match="already exists"):
+        report.write(path)
+    assert path.read_text() == "earlier"
+    assert fresh_path(tmp_path) != path
+    report.write(path, overwrite=True)
+    assert Report.read(path) == report
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_the_tables_lose_nothing_to_the_width(report, width):
+    kinds = [f"{'uncommonly' * 2}{number}" for number in range(5)]
+    rows = [row.model_copy(update={"kind": kind}) for row in report.summary for kind in kinds]
+    text = printed(tables.overview(report.model_copy(update={"by_kind": rows}), width), width)
+    assert all(word in text for word in (*kinds, *report.run.protocol.settings))
+    assert "…" not in text
+    assert "full:512: 1 of 3 builds were refused" in text
+
+
+def test_facts_are_listed_for_each_task(report):
+    text = printed(tables.facts(report), 200)
+    assert "[n1] Never put sesame in anything for the nursery." in text
+    assert "recent:128: missing n1; wrong" in text
+    assert "retrieval:128: present n1; right: 'sesame'" in text
+    assert "full:512: refused: the request needs" in text

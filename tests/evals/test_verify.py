@@ -1,0 +1,104 @@
+import asyncio
+import json
+from functools import reduce
+from operator import getitem
+
+import pytest
+
+from turnbudget.evals.report import Report
+from turnbudget.evals.verify import differences
+from turnbudget.harness.errors import InvalidInput
+
+CELL = "recent:128, bakery-late"
+
+
+@pytest.fixture
+def data(report):
+    return json.loads(report.model_dump_json())
+
+
+def found_in(data):
+    report = Report.parse(data, source="report.json")
+    return [(each.place, each.field) for each in asyncio.run(differences(report))]
+
+
+def put(data, path, value):
+    *parents, last = (int(step) if step.isdigit() else step for step in path.split("."))
+    reduce(getitem, parents, data)[last] = value
+
+
+def test_an_untouched_report_has_no_differences(data):
+    assert found_in(data) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("kind", "other"),
+        ("selection.prompt", "Say lemon."),
+        ("selection.fragments", []),
+        ("selection.input_ids", [1]),
+        ("selection.outcome", "error"),
+        ("response.text", "lime"),
+        ("response.finish_reason", "length"),
+        ("response", None),
+        ("scores.exact", False),
+        ("scores.cited", True),
+        ("scores.missing_facts", {"n1": "x"}),
+    ],
+)
+def test_an_altered_cell_is_named_with_its_field(data, path, value):
+    put(data["cells"][3], path, value)
+    assert found_in(data)[0] == (CELL, path)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        ("cells.3.response.token_ids", [-1, 2**40, 1], (CELL, "response.text")),
+        ("cells.3.timings.0.build_ms", 0.0, (CELL, "sha256")),
+        ("cells.2.selection.refusal", "fine", ("full:512, bakery-over-window", "sha256")),
+        ("summary.1.exact", 99, ("summary, recent:128", "exact")),
+        ("summary.1.intervals.exact", [0.9, 1], ("summary, recent:128", "intervals")),
+        ("by_kind.0.evidence_retained", 0.5, ("by_kind, full:512, late", "evidence_retained")),
+        ("task_set.tasks.0.answers", ["lemon", "lime"], ("run", "tasks_sha256")),
+        ("run.protocol.revision", "main", ("run", "sha256")),
+        ("run.environment.peak_memory_bytes", 1, ("run", "sha256")),
+    ],
+)
+def test_other_edits_are_named(data, path, value, named):
+    put(data, path, value)
+    assert found_in(data)[0] == named
+
+
+def test_every_altered_cell_is_named_and_no_other(data):
+    data["cells"][0]["response"]["text"] = data["cells"][3]["response"]["text"] = "lime"
+    assert found_in(data) == [("full:512, bakery-late", "response.text"), (CELL, "response.text")]
+
+
+def test_a_response_swapped_with_its_ids_and_scores_is_named(data):
+    cell, donor = data["cells"][3], data["cells"][7]
+    cell["response"], cell["scores"]["exact"] = donor["response"], False
+    assert found_in(data)[0] == (CELL, "sha256")
+
+
+def test_removed_and_repeated_entries_are_named(data):
+    data["cells"][3] = data["cells"][0]
+    del data["summary"][2]
+    places = {place for place, field in found_in(data) if field == "entry"}
+    assert {CELL, "full:512, bakery-late", "summary, retrieval:128"} <= places
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "cause"),
+    [
+        ("version", 2, "version: Input should be 1"),
+        ("cells.0.scores", None, r"cells\[0\]\.scores"),
+        ("run.tokenizer.sha256", "0", "does not match its hash"),
+        ("run.tokenizer.zlib_base64", "AAAA", "tokenizer is damaged"),
+    ],
+)
+def test_a_damaged_report_is_explained(data, path, value, cause):
+    put(data, path, value)
+    with pytest.raises(InvalidInput, match=cause):
+        found_in(data)
