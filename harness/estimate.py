@@ -3,21 +3,22 @@
 import math
 import re
 
-# Each match stands for one token. Breaking at changes of case and at digits makes hashes and
-# base64 cost what they do in a real tokenizer, while ordinary words stay cheap.
+# Each match stands for one token. A short word is one; anything else breaks every few letters and
+# at each change of case, so that hashes, base64 and long foreign words cost what they really do.
 _PIECE = re.compile(
     r"""
-      [ ]?(?:[A-Z](?=[a-z]{3}))?(?:[^\W\d_A-Zaeiouy\x80-\U0010ffff]{3}|[a-z]{1,4})
+      [ _]?(?<![A-Za-z0-9])[A-Z]?[a-z]{1,6}(?![A-Za-z0-9])
+    | [ _]?(?:[A-Z](?=[a-z]{3}))?[a-z]{1,3}
     | [ ]?[A-Z]{2}(?=[A-Z_ ]) | [ ]?[A-Z]
     | [0-9]{1,2}
-    | [ ]{1,8}(?=[ ]) | [ ]?([-=_*#.])\1{0,3} | [ ]?[!-/:-@\[-`{-~]
+    | [ ]{1,8}(?=[ ]) | [ ]?([-=_*#.])\1{0,3} | "[:,] | [ ]?[!-/:-@\[-`{-~]
     | [\x00-\x7f]
     """,
     re.VERBOSE,
 )
 _SCRIPTS = (
     (re.compile(r"[\u0400-\u04ff]"), 0.6),  # Cyrillic
-    (re.compile(r"[\u0080-\u03ff\u0500-\u06ff\u0e00-\u0e7f\u1e00-\u206f]"), 1.1),  # Greek, Arabic, Thai...
+    (re.compile(r"[\u0080-\u03ff\u0500-\u06ff\u1e00-\u206f]"), 1.1),  # Greek, Arabic, accents
     (re.compile(r"[\u3000-\u30ff\u4e00-\u9fff\uac00-\ud7af\uff00-\uffef]"), 1.3),  # Han, kana, Hangul
     (re.compile(r"[\U00010000-\U0010ffff]"), 3.0),  # emoji and rare characters fall back to bytes
 )

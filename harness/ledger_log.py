@@ -1,5 +1,6 @@
 """Writes ledger entries out, reads them back, and rebuilds a turn from their changes."""
 
+import json
 import logging
 import os
 import re
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger import FateChange, LedgerEntry
 
+_OPENING = b'{"version":'
 _RANGE = re.compile(r"m(\d+)\.\.m(\d+)")
 
 
@@ -30,7 +32,9 @@ class LedgerWriter:
 
     def write(self, entry: LedgerEntry) -> None:
         if self._path:
-            line = entry.model_dump_json(exclude_none=True).encode() + b"\n"
+            # As ASCII, so that any id can be written, even one with a lone surrogate.
+            fields = entry.model_dump(mode="json", exclude_none=True)
+            line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
             with self._lock, self._path.open("a+b", buffering=0) as file:
                 if file.tell():
                     file.seek(-1, os.SEEK_END)
@@ -51,16 +55,15 @@ def read_ledger(path: str | os.PathLike[str]) -> Iterator[LedgerEntry]:
             if not (line := raw.removeprefix(b"\xef\xbb\xbf").strip()):
                 continue
             try:
-                yield LedgerEntry.model_validate_json(line)
+                yield LedgerEntry.model_validate(json.loads(line))
             except ValidationError as error:
                 fault = error.errors()[0]
-                if fault["type"] == "json_invalid" and "EOF" in fault["msg"]:
-                    warnings.warn(f"{path}, line {number}: skipped an entry that is cut short", stacklevel=2)
-                    continue
-                where = ".".join(map(str, fault["loc"]))
-                raise InvalidInput(
-                    f"{path}, line {number}: not a ledger entry: {where} {fault['msg']}"
-                ) from None
+                cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
+                raise InvalidInput(f"{path}, line {number}: not a ledger entry: {cause}") from None
+            except ValueError:
+                if not _OPENING.startswith(line[: len(_OPENING)]):
+                    raise InvalidInput(f"{path}, line {number}: not a ledger entry") from None
+                warnings.warn(f"{path}, line {number}: skipped an entry that is cut short", stacklevel=2)
 
 
 def rebuild_turn(entries: Iterable[LedgerEntry], turn: LedgerEntry) -> dict[str, FateChange]:

@@ -31,10 +31,10 @@ class Cap(BasePolicy):
                 edits = list(self._cap(item, allowed, view))
                 yield from edits
                 view = view.after(edits)
-        room = free_room(view, protected_ids(view, self.keep_task))
+        left = free_room(view, protected_ids(view, self.keep_task))
         for item in view.items:
-            if item.id not in staying and _cappable(item):
-                yield from self._cap(item, room, view)
+            if item.tokens > room and item.id not in staying and _cappable(item):
+                yield from self._cap(item, left, view)
 
     def _cap(self, item: Item, room: int, view: View) -> Iterator[Edit]:
         if item.tokens <= room:

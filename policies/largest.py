@@ -16,6 +16,6 @@ class Largest(BasePolicy):
     def edits(self, view: View) -> Iterator[Edit]:
         if view.fits:
             return
-        by_size = sorted(optional(view, view.locked)[::-1], key=lambda item: item.tokens)
+        by_size = sorted(optional(view, view.locked), key=lambda item: -item.tokens)[::-1]
         if biggest := by_size[leading(by_size, self.fill * free_room(view, view.locked)) :]:
             yield Drop([item.id for item in biggest], "largest")

@@ -23,7 +23,7 @@ MISSES = 20  # lines in a row that do not fit before the search for a shorter on
 class Summary(BasePolicy):
     """On overflow, compacts records into one record and older messages into one note, by rule.
 
-    The messages are cut to `fill` of the free room, of which the note takes up to `share`.
+    The messages are cut to `fill` of the free room, of which the note gets at least `share`.
     """
 
     keep_task: bool = True
@@ -63,7 +63,9 @@ class Summary(BasePolicy):
         # What the user said comes first, then what was done, then the rest; within each, the newest.
         urgency = {"user": 0, "tool": 1}
         order = sorted(range(len(parts)), key=lambda index: (urgency.get(parts[index].role, 2), -index))
-        room = int(self.fill * self.share * free_room(view, staying))
+        free = free_room(view, staying)
+        newer = view.used - (view.room - free) - sum(item.tokens for item in old)
+        room = int(self.fill * free) - newer
         room -= view.count(f"{OPENING}\n{CLOSING}") + view.note_overhead
         chosen = _within(((index, _line(parts[index])) for index in order), room, view)
         yield _fold(old, "\n".join([OPENING, *chosen, CLOSING]) if chosen else None)

@@ -1,5 +1,6 @@
 """One build, for reading in a terminal."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from turnbudget.harness.transcript_file import Recording
 from turnbudget.harness.turn import Built
 from turnbudget.policies.text import clipped
 
+LONG_RUN = 6  # more neighbours with one fate than this are shown by their ends
 COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
 
 
@@ -53,11 +55,16 @@ def _fates(given: Recording, entry: LedgerEntry) -> Table:
         box=box.SIMPLE,
         expand=True,
     )
-    for item_id in sorted(fates, key=lambda i: place.get(i, len(place) if i.startswith("note:") else -1)):
-        change = fates[item_id]
-        begins = starts.get(item_id) or (f"from {', '.join(change.sources)}" if change.sources else "")
-        fate = _text(change.fate, COLOURS[change.fate])
-        table.add_row(_text(item_id), fate, _text(change.reason), _text(clipped(begins, 200)))
+    ordered = sorted(fates, key=lambda i: place.get(i, len(place) if i.startswith("note:") else -1))
+    for (change, _), run in itertools.groupby(ordered, lambda i: (fates[i], ":" in i and i.split(":")[0])):
+        ids = list(run)
+        fate, reason = _text(change.fate, COLOURS[change.fate]), _text(change.reason)
+        for item_id in ids if len(ids) <= LONG_RUN else [ids[0], None, ids[-1]]:
+            if item_id is None:
+                table.add_row(f"{len(ids) - 2} more", fate, reason, style="dim")
+                continue
+            begins = starts.get(item_id) or (f"from {', '.join(change.sources)}" if change.sources else "")
+            table.add_row(_text(item_id), fate, reason, _text(clipped(begins, 200)))
     return table
 
 

@@ -1,0 +1,178 @@
+import asyncio
+import inspect
+
+import openai
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
+
+from loopback import ANSWER, chat_server
+from support import FORMATS, builder, dialogue, least_size, prose, text_of
+from turnbudget import BudgetExceeded, ObligationLost, Record, Usage, pin, read_ledger
+
+HISTORY = dialogue(FORMATS["langchain"], 20)
+DICTS = dialogue(FORMATS["openai"], 20)
+REPORTED = Usage(input_tokens=90, output_tokens=2, cache_read_tokens=64)
+
+
+class Place(BaseModel):
+    """Where something is."""
+
+    city: str
+
+
+@pytest.fixture
+def server():
+    with chat_server() as running:
+        yield running
+
+
+@pytest.fixture
+def model(server):
+    return ChatOpenAI(model="m", base_url=server.url, api_key="none", stream_usage=True)
+
+
+@pytest.fixture
+def fitter(tmp_path):
+    return builder(200, ledger=tmp_path / "l")
+
+
+@pytest.fixture
+def entries(tmp_path):
+    return lambda: list(read_ledger(tmp_path / "l"))
+
+
+async def collect(chunks):
+    return [chunk async for chunk in chunks]
+
+
+CALLS = {
+    "invoke": lambda model: [model.invoke(HISTORY)],
+    "ainvoke": lambda model: [asyncio.run(model.ainvoke(DICTS))],
+    "stream": lambda model: list(model.stream(HISTORY)),
+    "astream": lambda model: asyncio.run(collect(model.astream(HISTORY))),
+    "batch": lambda model: model.batch([HISTORY]),
+    "abatch": lambda model: asyncio.run(model.abatch([HISTORY])),
+    "generate": lambda model: [model.generate([HISTORY]).generations[0][0].message],
+}
+
+
+@pytest.mark.parametrize("how", CALLS)
+def test_every_way_of_calling_is_fitted_and_recorded(server, model, fitter, entries, how):
+    replies = CALLS[how](fitter.wrap(model))
+    assert "".join(reply.text for reply in replies) == ANSWER
+    assert len(replies) > 1 or "stream" not in how
+    (request,), (entry,) = server.requests, entries()
+    assert 100 < least_size(request["messages"]) <= entry.tokens <= 200
+    assert entry.usage == REPORTED
+
+
+@pytest.mark.parametrize(
+    "equip",
+    [
+        lambda wrap, model: wrap(model).bind_tools([Place], tool_choice="any"),
+        lambda wrap, model: wrap(model.bind_tools([Place], tool_choice="any")),
+        lambda wrap, model: wrap(model.bind_tools([Place], tool_choice="any").with_retry()),
+        lambda wrap, model: wrap(model).bind(temperature=0).bind_tools([Place], tool_choice="any"),
+    ],
+)
+def test_tools_count_whether_bound_before_or_after(server, model, fitter, entries, equip):
+    assert equip(fitter.wrap, model).invoke(HISTORY).tool_calls[0]["args"] == {"city": "Oslo"}
+    assert server.requests[0]["tool_choice"] == "required"
+    assert entries()[0].tokens_after["tools"] > 10
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_structured_output_counts_its_schema_and_reports_usage(model, fitter, entries, method):
+    structured = fitter.wrap(model).with_structured_output(Place, method=method)
+    assert structured.invoke(HISTORY) == structured.batch([HISTORY])[0] == Place(city="Oslo")
+    assert entries()[0].tokens_after["tools"] > 10
+    assert entries()[0].usage == REPORTED
+
+
+def test_in_a_chain_callbacks_see_one_model_run(model, fitter, entries):
+    class Runs(BaseCallbackHandler):
+        count = 0
+
+        def on_chat_model_start(self, *_, **__):
+            self.count += 1
+
+    chain = ChatPromptTemplate([("user", "{q}")]) | fitter.wrap(model) | StrOutputParser()
+    runs = Runs()
+    assert chain.invoke({"q": "Where?"}, {"callbacks": [runs], "configurable": {"thread_id": 7}}) == ANSWER
+    assert (runs.count, entries()[0].session, entries()[0].usage) == (1, "7", REPORTED)
+
+
+def test_records_and_session_are_for_the_builder_alone(server, model, fitter, entries):
+    fitter.wrap(model, session="default").invoke(
+        "Where?", records=[Record("a", "Oslo.")], session="s", stop=["."]
+    )
+    assert text_of(*server.requests[0]["messages"]) == "Records:\n[a] Oslo.\nWhere?"
+    assert server.requests[0]["stop"] == ["."]
+    assert entries()[0].session == "s"
+
+
+def test_the_model_is_not_called_when_the_request_cannot_be_sent(server, model):
+    pinned = [pin(HISTORY[1]), *HISTORY[2:]]
+    with pytest.raises(BudgetExceeded):
+        builder(200).wrap(model).invoke(prose(300))
+    with pytest.raises(ObligationLost):
+        builder(200, "recent").wrap(model).invoke(pinned)
+    assert not server.requests
+    assert builder(200, "recent", allow_lost_obligations=True).wrap(model).invoke(pinned).text == ANSWER
+
+
+def test_an_sdk_method_is_a_function(server, fitter, entries):
+    settings = {"base_url": server.url, "api_key": "none"}
+    create = fitter.wrap(openai.OpenAI(**settings).chat.completions.create)
+    acreate = fitter.wrap(openai.AsyncOpenAI(**settings).chat.completions.create)
+    assert inspect.iscoroutinefunction(acreate)
+    for reply in (create(model="m", messages=DICTS), asyncio.run(acreate(model="m", messages=DICTS))):
+        assert reply.choices[0].message.content == ANSWER
+    assert [least_size(request["messages"]) <= 200 for request in server.requests] == [True, True]
+    assert [entry.usage for entry in entries()] == [REPORTED, REPORTED]
+
+
+def test_every_kind_of_function(fitter, entries):
+    def plain(messages, extra, system=None):
+        usage = {"input_tokens": 5, "cache_read_input_tokens": 10, "cache_creation_input_tokens": 20}
+        return {"seen": (len(messages), extra, system), "usage": usage}
+
+    async def awaited(messages):
+        return len(messages)
+
+    def streamed(messages):
+        yield len(messages)
+
+    async def streamed_async(messages):
+        yield len(messages)
+
+    size = len(fitter.build_sync(DICTS).messages)
+    assert fitter.wrap(plain)(DICTS, "x", system="S")["seen"] == (size, "x", "S")
+    assert asyncio.run(fitter.wrap(awaited)(DICTS)) == size
+    assert asyncio.run(fitter.wrap(lambda messages: awaited(messages))(DICTS)) == size
+    assert list(fitter.wrap(streamed)(DICTS)) == [size]
+    assert asyncio.run(collect(fitter.wrap(streamed_async)(DICTS))) == [size]
+    assert len(entries()) == 6
+    assert entries()[1].usage == Usage(input_tokens=35, cache_read_tokens=10, cache_write_tokens=20)
+
+
+def test_errors_and_cancellation_pass_through_on_the_record(fitter, entries):
+    def failing(messages):
+        raise ConnectionError
+
+    async def cancelled(messages):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(60)
+
+    with pytest.raises(ConnectionError):
+        fitter.wrap(failing)(DICTS)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(fitter.wrap(cancelled)(DICTS))
+    assert [(e.outcome, e.error) for e in entries()] == [
+        ("fits", "ConnectionError"),
+        ("fits", "CancelledError"),
+    ]

@@ -1,0 +1,173 @@
+"""Message makers for each format, and checks of a request that share no code with the product."""
+
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+
+from turnbudget import ContextBuilder
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data in ../shared is absent")
+
+BASELINES = ["head", "recent", "largest", "select", "select_no_recency", "compress", "compress_first"]
+TASK_KEEPERS = ["protected", "retrieval", "summary", "mask"]
+TRIMMERS = BASELINES + TASK_KEEPERS
+
+
+class OpenAI:
+    def system(self, text):
+        return {"role": "system", "content": text}
+
+    def user(self, content):
+        return {"role": "user", "content": content}
+
+    def assistant(self, content):
+        return {"role": "assistant", "content": content}
+
+    def step(self, *results, tool="lookup", arguments=None, tag="c", blocks=()):
+        function = {"name": tool, "arguments": json.dumps(arguments or {"key": tag})}
+        calls = [{"id": f"{tag}{i}", "type": "function", "function": function} for i in range(len(results))]
+        answers = [{"role": "tool", "tool_call_id": f"{tag}{i}", "content": r} for i, r in enumerate(results)]
+        return [{"role": "assistant", "content": list(blocks) or None, "tool_calls": calls}, *answers]
+
+
+class Anthropic(OpenAI):
+    def step(self, *results, tool="lookup", arguments=None, tag="c", blocks=()):
+        call = {"type": "tool_use", "name": tool, "input": arguments or {"key": tag}}
+        calls = [{**call, "id": f"{tag}{i}"} for i in range(len(results))]
+        answers = [
+            {"type": "tool_result", "tool_use_id": f"{tag}{i}", "content": r} for i, r in enumerate(results)
+        ]
+        return [self.assistant([*blocks, *calls]), self.user(answers)]
+
+
+class LangChain:
+    system, user, assistant = SystemMessage, HumanMessage, AIMessage
+
+    def step(self, *results, tool="lookup", arguments=None, tag="c", blocks=()):
+        calls = [
+            {"id": f"{tag}{i}", "name": tool, "args": arguments or {"key": tag}} for i in range(len(results))
+        ]
+        answers = [ToolMessage(result, tool_call_id=f"{tag}{i}") for i, result in enumerate(results)]
+        return [AIMessage(list(blocks) or "", tool_calls=calls), *answers]
+
+
+FORMATS = {"openai": OpenAI(), "anthropic": Anthropic(), "langchain": LangChain()}
+
+
+def words(text):
+    return len(text.split())
+
+
+def prose(count, tag="w"):
+    return " ".join(f"{tag}{i}" + "." * (i % 9 == 8) for i in range(count))
+
+
+def builder(budget, policy="protected", **options):
+    return ContextBuilder(budget, policy, **{"counter": words, **options})
+
+
+def build(messages, budget, policy="protected", records=None, tools=None, system=None, **options):
+    return builder(budget, policy, **options).build_sync(messages, tools, system, records)
+
+
+def tool_loop(chat, steps, size=40):
+    loop = [m for i in range(steps) for m in chat.step(prose(size, f"r{i}x"), tag=f"s{i}-")]
+    return [chat.system("Obey the house rules."), chat.user("Migrate the shop."), *loop]
+
+
+def dialogue(chat, exchanges, size=20):
+    said = [
+        (chat.user(prose(size, f"u{i}x")), chat.assistant(prose(size, f"a{i}x"))) for i in range(exchanges)
+    ]
+    return [chat.system("Obey the house rules."), *(m for pair in said for m in pair), chat.user("And now?")]
+
+
+def as_dict(message):
+    if not isinstance(message, BaseMessage):
+        return message
+    role = {"human": "user", "ai": "assistant"}.get(message.type, message.type)
+    calls = [
+        {
+            "id": call["id"],
+            "function": {"name": call["name"], "arguments": json.dumps(call["args"], ensure_ascii=False)},
+        }
+        for call in getattr(message, "tool_calls", ())
+    ]
+    answered = getattr(message, "tool_call_id", None)
+    return {"role": role, "content": message.content, "tool_calls": calls, "tool_call_id": answered}
+
+
+def blocks(message, *kinds):
+    content = as_dict(message).get("content")
+    return [block for block in content if block["type"] in kinds] if isinstance(content, list) else []
+
+
+def roles(messages):
+    return [as_dict(message)["role"] for message in messages]
+
+
+def _texts(content):
+    if not isinstance(content, list):
+        return [content or ""]
+    return [text for block in content for text in _texts(block.get("text") or block.get("content"))]
+
+
+def text_of(*messages):
+    return "\n".join(text for message in messages for text in _texts(as_dict(message).get("content")))
+
+
+def calls_of(message):
+    listed = as_dict(message).get("tool_calls") or []
+    found = [(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in listed]
+    return found or [
+        (b["id"], b["name"], json.dumps(b["input"], ensure_ascii=False)) for b in blocks(message, "tool_use")
+    ]
+
+
+def least_size(messages, count=words):
+    """No provider charges less: three tokens a message, its text and its calls."""
+    return sum(
+        3
+        + sum(map(count, _texts(as_dict(m).get("content"))))
+        + sum(count(n) + count(a) for _, n, a in calls_of(m))
+        for m in messages
+    )
+
+
+def assert_valid(sent, given):
+    waiting = []
+    for message in sent:
+        answers = [block["tool_use_id"] for block in blocks(message, "tool_result")]
+        if roles([message]) == ["tool"]:
+            answers = [as_dict(message)["tool_call_id"]]
+        for answer in answers:
+            assert answer in waiting, "a result without its call"
+            waiting.remove(answer)
+        if not answers:
+            assert not waiting, "a call without its result"
+            waiting = [call[0] for call in calls_of(message)]
+        assert all(json.loads(arguments) is not None for *_, arguments in calls_of(message))
+        assert all(block["text"] for block in blocks(message, "text"))
+    assert not waiting or sent[-1] == given[-1]
+    systems = [[text_of(m) for m in listed if roles([m]) == ["system"]] for listed in (sent, given)]
+    assert systems[0] == systems[1]
+    first, given_first = (next(m for m in listed if roles([m]) != ["system"]) for listed in (sent, given))
+    assert roles([first]) == ["user"] or roles([given_first]) != ["user"]
+
+
+def recorded_runs(name):
+    path = SHARED / "data" / "agents" / name
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def command(*arguments, **options):
+    line = [sys.executable, "-m", "turnbudget", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, encoding="utf-8", check=False, **options)
