@@ -73,6 +73,7 @@ class LedgerEntry(BaseModel):
     selected: list[str] = []
     omitted: list[str] = []
     missing_required: list[str] = []
+    rules: list[str] = []  # the ids of the playbook entries in the request
     prefix: Prefix = Prefix()
     auxiliary: list[AuxiliaryCall] = []
     usage: Usage | None = None

@@ -1,0 +1,33 @@
+"""What the builder asks of a playbook."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from turnbudget.harness.ledger import LedgerEntry
+
+
+@dataclass(frozen=True)
+class RuleQuery:
+    scope: str | None
+    task: str  # the first user message
+    count: Callable[[str], int]
+    budget: int  # the whole request's, less the reserve
+    previous: Sequence[str] | None  # the ids chosen on the session's last turn, if it had one
+
+
+@dataclass(frozen=True)
+class RuleChoice:
+    text: str  # to follow the system text; empty when no entry applies
+    used: Sequence[str]
+    left_out: Mapping[str, str]  # the reason, by id
+
+
+@runtime_checkable
+class RuleSource(Protocol):
+    """Both methods may block: they are called off the event loop."""
+
+    def choose(self, query: RuleQuery) -> RuleChoice: ...
+
+    def record_use(self, entry: LedgerEntry) -> None:
+        """The rules in `entry.rules` went to a model on that turn."""

@@ -1,0 +1,1 @@
+"""Rules that earn their place: their file, selection, reflection and curation."""
