@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from turnbudget.evals.attribution import attribute
 from turnbudget.evals.schema import Schema
 from turnbudget.evals.selection import Fragment
 from turnbudget.evals.tasks import Task
@@ -21,13 +22,18 @@ class Scores(Schema):
     unknown_ids: list[str]
     cited: bool
     grounded_exact: bool
+    attribution: str | None
+    """The record that the harness, not the model, found the answer in."""
+    attributed: bool
 
 
 def score(task: Task, fragments: Sequence[Fragment], response: str) -> Scores:
     shown = {fragment.id for fragment in fragments}
     present = _present_facts(task, fragments)
     missing = {source: fact for source, fact in task.evidence.items() if source not in present}
-    exact = _bare(_BRACKETED.sub("", response)) in map(_bare, task.answers)
+    answer = _BRACKETED.sub("", response)
+    exact = _bare(answer) in map(_bare, task.answers)
+    attribution = attribute(task.question, answer, fragments)
     citations = _citations(response)
     cited = task.evidence.keys() <= set(citations)
     return Scores(
@@ -41,6 +47,8 @@ def score(task: Task, fragments: Sequence[Fragment], response: str) -> Scores:
         unknown_ids=[source for source in citations if source not in shown],
         cited=cited,
         grounded_exact=exact and cited and not missing,
+        attribution=attribution,
+        attributed=attribution in present,
     )
 
 

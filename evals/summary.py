@@ -8,7 +8,7 @@ from statistics import NormalDist, fmean, median
 from turnbudget.evals.cells import Cell
 from turnbudget.evals.schema import Schema
 
-_PASS_OR_FAIL = ("exact", "evidence_retained", "ids_retained", "cited", "grounded_exact")
+_PASS_OR_FAIL = ("exact", "evidence_retained", "ids_retained", "cited", "grounded_exact", "attributed")
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -25,6 +25,7 @@ class Row(Schema):
     citation_precision: float | None
     unknown_ids: int
     grounded_exact: int
+    attributed: int
     obligations_lost: int
     refused: int
     cut_short: int
@@ -66,6 +67,7 @@ def _row(setting: str, kind: str | None, cells: list[Cell]) -> Row:
         citation_precision=round(right_citations / citations, 3) if citations else None,
         unknown_ids=sum(len(cell.scores.unknown_ids) for cell in cells),
         grounded_exact=passed["grounded_exact"],
+        attributed=passed["attributed"],
         obligations_lost=sum(bool(cell.selection.missing_required) for cell in cells),
         refused=total - len(sizes),
         cut_short=sum(cell.response.finish_reason == "length" for cell in cells if cell.response),

@@ -14,13 +14,14 @@ from turnbudget.harness.terminal import printable
 
 _LEGEND = """\
 exact: right answers, with a 95% interval. evidence, ids: tasks that kept every
-needed fact, or its record's id. cited: the model wrote those ids itself."""
+needed fact, or its record's id. cited: the model wrote those ids itself.
+attrib: the harness traced the answer to a record that holds a needed fact."""
 
 
 def overview(report: Report, width: int) -> Iterator[RenderableType]:
     task_set = report.task_set
     yield _plain(f"{len(task_set.tasks)} tasks ({task_set.split}) on {report.run.model}\n", "bold")
-    headings = ["exact", "95% CI", "evidence", "ids", "cited", "tokens", "pins\nlost", "model\nms"]
+    headings = ["exact", "95% CI", "evidence", "ids", "cited", "attrib", "tokens", "pins\nlost", "model\nms"]
     yield _table(headings, {row.setting: _figures(row) for row in report.summary})
     yield Text(_LEGEND, "dim")
     yield from (_plain(note, "yellow") for note in _notes(report))
@@ -49,6 +50,7 @@ def _figures(row: Row) -> list[str]:
         f"{row.evidence_retained:.0%}",
         f"{row.ids_retained:.0%}",
         str(row.cited),
+        str(row.attributed),
         "-" if row.mean_input_tokens is None else f"{row.mean_input_tokens:.1f}",
         str(row.obligations_lost),
         "-" if row.median_model_ms is None else f"{row.median_model_ms:.0f}",
@@ -93,7 +95,8 @@ def _verdict(cell: Cell) -> str:
         return f"refused: {cell.selection.refusal}"
     groups = {"present": cell.scores.present_facts, "missing": cell.scores.missing_facts}
     kept = "; ".join(f"{label} {', '.join(sources)}" for label, sources in groups.items() if sources)
-    return f"{kept}; {'right' if cell.scores.exact else 'wrong'}: {cell.response.text!r}"
+    source = f", found in {cell.scores.attribution}" if cell.scores.attribution else ""
+    return f"{kept}; {'right' if cell.scores.exact else 'wrong'}: {cell.response.text!r}{source}"
 
 
 def _table(headings: Iterable[str], rows: Mapping[str, Iterable[str]]) -> Table:

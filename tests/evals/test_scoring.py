@@ -1,5 +1,6 @@
 import pytest
 
+from turnbudget.evals.attribution import attribute
 from turnbudget.evals.scoring import score
 from turnbudget.evals.selection import Fragment
 from turnbudget.evals.summary import wilson_interval
@@ -56,6 +57,30 @@ def test_grounded_needs_the_answer_the_citations_and_the_evidence():
     assert not scored("Cork [a][b]").grounded_exact
     assert not scored("New Ross").grounded_exact
     assert not scored("New Ross [a][b]", shown={"a": TEXTS["a"]}).grounded_exact
+
+
+def test_attribution_is_apart_from_the_models_citations():
+    scores = scored("new ross [c]")
+    assert (scores.attribution, scores.attributed, scores.cited) == ("b", True, False)
+
+
+@pytest.mark.parametrize(
+    ("response", "source"), [("rained", "c"), ("Cork", None), ("Ros", None), ("[b]", None)]
+)
+def test_an_answer_from_elsewhere_is_not_attributed_to_the_evidence(response, source):
+    assert (scored(response).attribution, scored(response).attributed) == (source, False)
+
+
+def test_attribution_needs_the_fact_and_not_only_its_record():
+    assert scored("New Ross", shown={"a": TEXTS["a"]}).attribution is None
+    scores = scored("Old news", shown={"b": "Old news."})
+    assert (scores.attribution, scores.attributed) == ("b", False)
+
+
+def test_of_records_with_the_answer_the_closest_to_the_question_wins_and_then_the_latest():
+    texts = ["Mary went to the garden.", "Mary went to the garden.", "John went to the garden."]
+    fragments = [Fragment(id=f"s{at}", text=text) for at, text in enumerate(texts)]
+    assert attribute("Where is Mary?", "garden", fragments) == "s1"
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ def test_an_untouched_report_has_no_differences(data):
         ("response", None),
         ("scores.exact", False),
         ("scores.cited", True),
+        ("scores.attribution", "n1"),
+        ("scores.attributed", False),
         ("scores.missing_facts", {"n1": "x"}),
     ],
 )
@@ -59,6 +61,7 @@ def test_an_altered_cell_is_named_with_its_field(data, path, value):
         ("cells.3.timings.0.build_ms", 0.0, (CELL, "sha256")),
         ("cells.2.selection.refusal", "fine", ("full:512, bakery-over-window", "sha256")),
         ("summary.1.exact", 99, ("summary, recent:128", "exact")),
+        ("summary.1.attributed", 99, ("summary, recent:128", "attributed")),
         ("summary.1.intervals.exact", [0.9, 1], ("summary, recent:128", "intervals")),
         ("by_kind.0.evidence_retained", 0.5, ("by_kind, full:512, late", "evidence_retained")),
         ("task_set.tasks.0.answers", ["lemon", "lime"], ("run", "tasks_sha256")),
@@ -78,7 +81,8 @@ def test_every_altered_cell_is_named_and_no_other(data):
 
 def test_a_response_swapped_with_its_ids_and_scores_is_named(data):
     cell, donor = data["cells"][3], data["cells"][7]
-    cell["response"], cell["scores"]["exact"] = donor["response"], False
+    cell["response"] = donor["response"]
+    cell["scores"].update(exact=False, attribution=None, attributed=False)
     assert found_in(data)[0] == (CELL, "sha256")
 
 
