@@ -14,9 +14,9 @@ main()
 """
 IMPORT_ALL = """
 import importlib, pkgutil, sys, turnbudget.cli, turnbudget.evals as evals
-for module in pkgutil.iter_modules(evals.__path__, "turnbudget.evals."):
+for module in pkgutil.walk_packages(evals.__path__, "turnbudget.evals."):
     importlib.import_module(module.name)
-print(sorted({"torch", "transformers"} & set(sys.modules)))
+print(sorted({"torch", "transformers", "matplotlib"} & set(sys.modules)))
 """
 
 
@@ -25,7 +25,7 @@ def python(script, *arguments, cwd=None):
     return subprocess.run(line, capture_output=True, encoding="utf-8", check=False, cwd=cwd)
 
 
-def test_importing_loads_neither_torch_nor_transformers():
+def test_importing_loads_no_extra():
     assert python(IMPORT_ALL).stdout == "[]\n"
 
 

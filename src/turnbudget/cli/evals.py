@@ -8,10 +8,12 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from turnbudget.cli.replay import replay
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.terminal import printable
 
-app = typer.Typer(help="Measure policies on frozen tasks with a real model.", no_args_is_help=True)
+app = typer.Typer(help="Measure policies on frozen tasks or on your own transcripts.", no_args_is_help=True)
+app.command()(replay)
 
 
 @app.command()

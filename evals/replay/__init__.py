@@ -1,0 +1,1 @@
+"""Replay recorded agent runs under each policy, and score what the model would have been sent."""

@@ -1,0 +1,51 @@
+"""Replay every run under every policy and limit."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from turnbudget.evals.replay.play import Take, play, play_untrimmed
+from turnbudget.evals.replay.report import Comparison, Replay, compare
+from turnbudget.evals.replay.script import read_script
+from turnbudget.evals.replay.settings import Limit, Settings
+from turnbudget.harness.counters import counter_loader
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.transcript_file import Recording
+
+
+async def replay_all(
+    recordings: Sequence[Recording], settings: Settings, advance: Callable[[], None] = lambda: None
+) -> Replay:
+    """`advance` is called each time that a run has been played under one policy and limit."""
+    counter = await asyncio.to_thread(counter_loader(settings.counter))
+    scripts = []
+    for recording in recordings:  # all first, so that a bad one does not end a long replay
+        run = recording if settings.tools else replace(recording, tools=None)
+        try:
+            scripts.append(await read_script(run, counter, settings.counter))
+        except InvalidInput as error:
+            raise InvalidInput(f"conversation {recording.id}: {error}") from None
+    turns = sum(len(script.cues) for script in scripts)
+    if not turns:
+        raise InvalidInput("there is nothing to replay: no assistant message follows a user's")
+
+    async def comparison(limit: Limit) -> Comparison:
+        untrimmed = []
+        played: dict[str, list[list[Take]]] = defaultdict(list)
+        for script in scripts:
+            budget = limit.budget_for(script.opening_tokens, script.whole_tokens)
+            untrimmed.append(play_untrimmed(script, budget))
+            for policy in settings.policies:
+                played[policy].append(await play(script, budget, policy, counter, settings.counter))
+                advance()
+        return compare(limit, untrimmed, played, settings.prices)
+
+    return Replay(
+        runs=len(scripts),
+        turns=turns,
+        counter=counter.name,
+        tools=settings.tools,
+        prices=settings.prices,
+        comparisons=[await comparison(limit) for limit in settings.limits],
+    )

@@ -1,0 +1,49 @@
+"""A request as the provider would receive it: what it says, and how much of it a cache would hold."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from turnbudget.evals.replay.values import argument_text
+from turnbudget.harness.counter import Counter
+from turnbudget.harness.messages import Message, digest_of, to_json
+from turnbudget.harness.transcript import Transcript
+from turnbudget.harness.turn import Built
+
+
+@dataclass(frozen=True)
+class Sent:
+    tokens: int = 0
+    blocks: tuple[tuple[str, int], ...] = ()
+    """A digest and a size for the tools and system text together, then for each message."""
+    texts: tuple[str, ...] = ()
+
+    def shows(self, text: str) -> bool:
+        return any(text in shown for shown in self.texts)
+
+    def cached_after(self, last: "Sent") -> int:
+        pairs = zip(self.blocks, last.blocks, strict=False)
+        same = takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)
+        return min(self.tokens, sum(size for (_, size), _ in same))
+
+
+class Reader:
+    """Reads one run's requests from the messages themselves, not from the ledger's account of them."""
+
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self._last = Transcript()
+        self._texts: dict[str, str] = {}
+
+    def read(self, built: Built) -> Sent:
+        self._last = self._last.reread(built.messages, self._counter)
+        messages, tokens = self._last.messages, built.ledger.tokens
+        head = digest_of(to_json([built.tools, built.system]))
+        head_tokens = max(0, tokens - sum(message.tokens for message in messages))
+        blocks = ((head, head_tokens), *((message.digest, message.tokens) for message in messages))
+        return Sent(tokens, blocks, tuple(map(self.text, messages)))
+
+    def text(self, message: Message) -> str:
+        if message.digest not in self._texts:
+            said = (*(part.text for part in message.parts), *map(argument_text, message.calls))
+            self._texts[message.digest] = "\n".join(said)
+        return self._texts[message.digest]
