@@ -7,7 +7,7 @@ from rich.console import Console
 
 from support import SHARED, command, needs_shared
 from turnbudget.evals import tables
-from turnbudget.evals.protocol import default_protocol
+from turnbudget.evals.protocol import Protocol, default_protocol
 from turnbudget.evals.report import Report, Schedule, fresh_path
 from turnbudget.evals.run import evaluate
 from turnbudget.evals.summary import summarise
@@ -124,3 +124,12 @@ def test_facts_are_listed_for_each_task(report):
     assert "recent:128: missing n1; wrong" in text
     assert "retrieval:128: present n1; right: 'sesame'" in text
     assert "full:512: refused: the request needs" in text
+
+
+@needs_shared
+def test_auto_answers_every_published_task_on_few_tokens():
+    frozen = SHARED / "data" / "frozen"
+    protocol = Protocol.read(frozen / "published-protocol.json").with_settings("auto:128,auto:256")
+    report = asyncio.run(evaluate(TaskSet.read(frozen / "heldout.json"), protocol, Schedule()))
+    assert [(row.tasks, row.exact, row.attributed) for row in report.summary] == [(12, 12, 12)] * 2
+    assert max(row.mean_input_tokens for row in report.summary) <= 80
