@@ -14,6 +14,7 @@ from turnbudget.harness.ledger_log import read_ledger, rebuild_turn
 from turnbudget.harness.native import pin
 from turnbudget.harness.records import Record
 from turnbudget.harness.turn import Built
+from turnbudget.playbook import Playbook
 
 __all__ = [
     "AuxiliaryCall",
@@ -25,6 +26,7 @@ __all__ = [
     "LedgerEntry",
     "ObligationLost",
     "Outcome",
+    "Playbook",
     "PolicyError",
     "Record",
     "TurnBudgetError",

@@ -1,0 +1,130 @@
+"""An entry, and how a playbook's file is read into entries."""
+
+import difflib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import date
+from typing import Any, NamedTuple
+
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.messages import digest_of
+from turnbudget.playbook.document import Document, key_name
+from turnbudget.playbook.values import as_count, as_date, as_scope, as_switch, as_text, scope_parts
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "id": as_text,
+    "rule": as_text,
+    "scope": as_scope,
+    "section": as_text,
+    **dict.fromkeys(("added", "renewed", "last_used"), as_date),
+    **dict.fromkeys(("used", "helped", "harmed"), as_count),
+    "pinned": as_switch,
+}
+COUNTED = ("last_used", "used", "helped", "harmed")
+
+
+class Tally(NamedTuple):
+    """A change to an entry's counts."""
+
+    last_used: date | None = None
+    used: int = 0
+    helped: int = 0
+    harmed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: str
+    rule: str
+    scope: str = ""
+    section: str = ""  # the heading that the rule is read under
+    added: date | None = None
+    renewed: date | None = None  # restored, or added again as a duplicate
+    last_used: date | None = None
+    used: int = 0
+    helped: int = 0
+    harmed: int = 0
+    pinned: bool = False
+    other: Mapping[str, Any] = field(default_factory=dict)  # the source, and keys of the user's own
+
+    @property
+    def parts(self) -> frozenset[str]:
+        return scope_parts(self.scope)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.last_used, self.used, self.helped, self.harmed)
+
+    @property
+    def last_active(self) -> date | None:
+        return max(filter(None, (self.added, self.renewed, self.last_used)), default=None)
+
+    def plus(self, tally: Tally) -> "Entry":
+        return replace(
+            self,
+            last_used=max(filter(None, (self.last_used, tally.last_used)), default=None),
+            used=max(0, self.used + tally.used),
+            helped=max(0, self.helped + tally.helped),
+            harmed=max(0, self.harmed + tally.harmed),
+        )
+
+    def fields(self) -> dict[str, Any]:
+        """Every key as JSON, under its name in the file."""
+        known = {key: getattr(self, key) for key in _READERS}
+        dates = {key: value.isoformat() for key, value in known.items() if isinstance(value, date)}
+        return {**known, **dates, **self.other}
+
+
+def fingerprint(rule: str, scope: str = "", section: str = "") -> str:
+    return digest_of(repr((rule.split(), sorted(scope_parts(scope)), section.split())))[:8]
+
+
+def free_id(wanted: str, taken: Container[str]) -> str:
+    names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
+def read_entries(document: Document) -> list[Entry]:
+    """In the file's order. An entry without an id gets one from its wording, the same in every process."""
+    rows = [_read_fields(document, index) for index in range(len(document.items))]
+    places: dict[str, int] = {}
+    for index, row in enumerate(rows):
+        if "id" in row and (first := places.setdefault(row["id"], index)) != index:
+            line = document.tree.line(document.items[first].start)
+            raise document.error(index, "id", f"duplicate id {row['id']!r}: the entry at line {line} has it")
+    for index, row in enumerate(rows):
+        if "id" not in row:
+            mark = fingerprint(row["rule"], row.get("scope", ""), row.get("section", ""))
+            row["id"] = free_id(f"pb-{mark}", places)
+            places[row["id"]] = index
+    return [Entry(**row) for row in rows]
+
+
+def _read_fields(document: Document, index: int) -> dict[str, Any]:
+    row: dict[str, Any] = {"other": {}}
+    for written, value in document.items[index].value.items():
+        if (key := key_name(written)) not in _READERS:
+            row["other"][written] = value
+            if meant := _misspelt(key):
+                warnings.warn(
+                    f"{document.name}: the key {written!r} has no effect; is it {meant!r}?", stacklevel=1
+                )
+        elif key in row:
+            raise document.error(index, key, f"{key!r} is given twice")
+        elif value is not None and str(value).strip():
+            try:
+                row[key] = _READERS[key](value)
+            except InvalidInput as error:
+                raise document.error(index, key, f"{key}: {error}") from None
+    if "rule" not in row:
+        raise document.error(index, "rule", "the entry has no rule")
+    return row
+
+
+@functools.lru_cache(1024)
+def _misspelt(key: str) -> str | None:
+    """Only the keys whose absence would quietly widen a rule or let it be retired."""
+    return next(iter(difflib.get_close_matches(key, ("scope", "pinned"), 1, 0.85)), None)

@@ -1,0 +1,140 @@
+"""Rules in other forms: ACE playbooks and Markdown in, Markdown out."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import read_text
+from turnbudget.playbook import curator
+from turnbudget.playbook.contents import Contents
+from turnbudget.playbook.entry import Entry, fingerprint
+from turnbudget.playbook.selection import bullet, by_section
+
+SCOPE_HEADING = "Scope: "
+
+_ACE_BULLET = re.compile(r"\s*(?:[-*] (?=.*helpful\s*=))?\[([^\W\d][\w-]*-\d+)\](?:\s+|$)(.*)", re.IGNORECASE)
+_ACE_COUNTS = re.compile(r"helpful\s*=\s*(\d{1,15})[\s,]+harmful\s*=\s*(\d{1,15})\s*::(.*)", re.IGNORECASE)
+_MARKER = re.compile(r"\s*(?:[-*+]|\d+[.)])(?:\s+|$)")
+_FRONT_MATTER = re.compile(r"\A---\n\w[\w-]*:.*?\n---\n", re.DOTALL)
+
+
+class Found(NamedTuple):
+    entries: list[Entry]
+    passed_over: list[int]  # the lines where text that is no rule begins
+
+
+def read_rules(path: Path) -> Found:
+    text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), read_text(path))
+    lines = text.split("\n")
+    first = next((line for line in lines if _ACE_BULLET.match(line) or _MARKER.match(line)), "")
+    found = _read_ace(lines, path) if _ACE_BULLET.match(first) else _read_markdown(lines)
+    if not found.entries:
+        raise InvalidInput(f"{path}: found no rules; expected Markdown bullets or ACE lines: [id-00001] rule")
+    return found
+
+
+def _read_ace(lines: Sequence[str], path: Path) -> Found:
+    """A bullet runs on to the next bullet or section, whatever lists and code it holds."""
+    bullets: list[tuple[int, Entry, list[str]]] = []
+    body: list[str] | None = None
+    section, fenced, passed_over = "", False, []
+    for number, line in enumerate(lines, 1):
+        if found := _ACE_BULLET.match(line):
+            entry, body, fenced = Entry(found[1], "", section=section), [found[2]], False
+            if counts := _ACE_COUNTS.match(found[2]):
+                entry, body = replace(entry, helped=int(counts[1]), harmed=int(counts[2])), [counts[3]]
+            elif re.match(r"(?i)(helpful|harmful)\s*=", found[2]):
+                raise InvalidInput(f"{path}, line {number}: expected 'helpful=N harmful=N :: rule'")
+            bullets.append((number, entry, body))
+        elif line.startswith("## ") and not fenced:
+            section, body = line[3:].strip(), None
+        elif body is not None:
+            body.append(line.rstrip())
+            fenced ^= line.lstrip().startswith("```") and line.count("```") == 1
+        elif line.strip():
+            passed_over.append(number)
+    rules = [(number, replace(entry, rule="\n".join(body).strip())) for number, entry, body in bullets]
+    return Found([e for _, e in rules if e.rule], passed_over + [n for n, e in rules if not e.rule])
+
+
+def _read_markdown(lines: Sequence[str]) -> Found:
+    """A top-level bullet is a rule, with all that is nested in it.
+
+    Its headings and lead-in become its section: under "Never:", a bullet alone would say the opposite.
+    """
+    found, lead_in = Found([], []), ""
+    headings: dict[str, str] = {}
+    for block in SyntaxTreeNode(MarkdownIt().parse("\n".join(lines))).children:
+        assert block.map
+        if block.type == "heading":
+            headings = {tag: title for tag, title in headings.items() if tag < block.tag}
+            headings[block.tag] = " ".join(block.children[0].content.split())
+        elif block.type.endswith("_list"):
+            scope, section = _context(headings, lead_in)
+            rules = filter(None, (_item_text(lines[slice(*item.map)]) for item in block.children if item.map))
+            found.entries.extend(Entry("", rule, scope, section) for rule in rules)
+            continue
+        elif block.type != "hr":
+            found.passed_over.append(block.map[0] + 1)
+        said = " ".join(block.children[0].content.split()) if block.type == "paragraph" else ""
+        lead_in = said if said.rstrip("*_").endswith(":") or re.fullmatch(r"\*\*[^*]+\*\*", said) else ""
+    return found
+
+
+def _context(headings: dict[str, str], lead_in: str) -> tuple[str, str]:
+    titles = list(headings.values())
+    if "h1" in headings and titles[0].casefold().endswith(".md"):  # the file's own name
+        del titles[0]
+    scopes = [title.removeprefix(SCOPE_HEADING) for title in titles if title.startswith(SCOPE_HEADING)]
+    titles = [title for title in titles if not title.startswith(SCOPE_HEADING)]
+    return " / ".join(scopes), " > ".join(filter(None, [*titles, lead_in.replace("**", "")]))
+
+
+def _item_text(lines: Sequence[str]) -> str:
+    marker = _MARKER.match(lines[0])
+    width = marker.end() if marker else 0
+    rest = (re.sub(rf"^ {{0,{width}}}", "", line) for line in lines[1:])
+    return "\n".join(line.rstrip() for line in (lines[0][width:], *rest)).strip()
+
+
+def import_rules(contents: Contents, rules: Sequence[Entry], source: str, today: date) -> list[str]:
+    """Adds those not imported before, even if they have since been reworded, merged or retired."""
+    held = collections.Counter(map(_origin, (*contents.entries.values(), *contents.retired_entries)))
+    new = []
+    for entry in rules:
+        mark = _origin(entry)
+        held[mark] -= 1  # a source's own repeats all come in: curation merges them, with their counts
+        if held[mark] < 0:
+            new.append(replace(entry, added=today, other={"source": f"{source}#{mark}"}))
+    return curator.append(contents, new)
+
+
+def _origin(entry: Entry) -> str:
+    imported = re.search(r"#([0-9a-f]{8})$", str(entry.other.get("source", "")))
+    return imported[1] if imported else fingerprint(entry.rule, entry.scope, entry.section)
+
+
+def markdown(entries: Sequence[Entry]) -> str:
+    return "\n\n".join(_blocks(entries)) + "\n"
+
+
+def _blocks(entries: Sequence[Entry]) -> Iterator[str]:
+    ordered = sorted(entries, key=lambda entry: sorted(entry.parts))
+    for parts, group in itertools.groupby(ordered, lambda entry: entry.parts):
+        scoped = list(group)
+        if parts:
+            yield f"## {SCOPE_HEADING}{scoped[0].scope}"
+        for section, members in by_section(scoped).items():
+            if section:
+                yield f"{'###' if parts else '##'} {' '.join(section.split())}"
+            if members:
+                yield "\n".join(map(bullet, members))

@@ -1,0 +1,108 @@
+"""Which entries go into a turn, and how they read there."""
+
+import collections
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import date
+
+from turnbudget.harness.errors import BudgetExceeded
+from turnbudget.playbook.entry import Entry
+from turnbudget.playbook.wording import without_function_words
+from turnbudget.policies.ranking import bm25
+
+HEADING = "Rules:"
+RELEVANCE_WEIGHT = 2.0  # against 1 for the record
+RECENCY_WEIGHT = 0.25  # low, because being chosen is what makes an entry recent
+HALF_LIFE_DAYS = 30
+TRIAL_TURNS = 20
+TRIAL_SHARE = 4  # one place in this many
+TASK_CHARACTERS = 20_000
+
+Count = Callable[[str], int]
+
+
+class PinnedRulesExceedAllowance(BudgetExceeded):
+    def __str__(self) -> str:
+        return (
+            f"the playbook's pinned rules need {sum(self.needs.values()):,} but its allowance is "
+            f"{self.budget:,}; raise Playbook(allowance=...) or unpin some"
+        )
+
+
+def bullet(entry: Entry) -> str:
+    return "- " + entry.rule.replace("\n", "\n  ")
+
+
+def by_section(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Entries without a section come first, so that no heading claims them."""
+    sections: dict[str, list[Entry]] = collections.defaultdict(list, {"": []})
+    for entry in entries:
+        sections[entry.section].append(entry)
+    return sections
+
+
+def render(entries: Sequence[Entry]) -> str:
+    lines = [HEADING] if entries else []
+    for section, members in by_section(entries).items():
+        lines += [_title(section)] * bool(section) + [bullet(entry) for entry in members]
+    return "\n".join(lines)
+
+
+def _title(section: str) -> str:
+    return section.removesuffix(":") + ":"
+
+
+def standing(entry: Entry, today: date) -> float:
+    """An entry's record of helping, which starts at one half, plus a little for recency."""
+    record = (entry.helped + 1) / (entry.helped + entry.harmed + 2)
+    idle = max(0, (today - entry.last_active).days) if entry.last_active else 0
+    return record + RECENCY_WEIGHT * math.exp2(-idle / HALF_LIFE_DAYS)
+
+
+def ranked(
+    entries: Sequence[Entry], task: str, previous: Collection[str], places: int, today: date
+) -> list[Entry]:
+    """The most applicable first. `places` is about how many will fit."""
+    matches = bm25(without_function_words(task[:TASK_CHARACTERS]), [f"{e.section} {e.rule}" for e in entries])
+    best = max(matches, default=0) or 1
+    relevance = {e.id: RELEVANCE_WEIGHT * match / best for e, match in zip(entries, matches, strict=True)}
+    scores = {e.id: relevance[e.id] + standing(e, today) for e in entries}
+
+    def rank(entry: Entry) -> tuple[bool, bool, int, bool, float]:
+        # The last turn's entries outrank any score, so only an edit or a new scope unsettles a session.
+        held = entry.id in previous
+        return entry.pinned, held or entry.harmed <= entry.helped, len(entry.parts), held, scores[entry.id]
+
+    latest_first = entries[::-1]  # of two equals, the one lower in the file is the newer
+    newcomers = sorted(filter(_is_untried, latest_first), key=rank, reverse=True)
+    for entry in newcomers[: max(places > 1, places // TRIAL_SHARE)]:
+        scores[entry.id] = relevance[entry.id] + 1 + RECENCY_WEIGHT  # as if its record were perfect
+    return sorted(latest_first, key=rank, reverse=True)
+
+
+def _is_untried(entry: Entry) -> bool:
+    used_uncounted = entry.last_used and not entry.used
+    return not (entry.pinned or entry.helped or entry.harmed or used_uncounted) and entry.used < TRIAL_TURNS
+
+
+def cost(entry: Entry, count: Count) -> int:
+    return count("\n" + bullet(entry))
+
+
+def packed(order: Sequence[Entry], in_file: Sequence[Entry], allowance: int, count: Count) -> list[Entry]:
+    """The pinned entries and as many others as fit, first come first served, in the file's order."""
+    taken, sections, room = [], {""}, allowance - count(HEADING)
+    for entry in order:
+        size = cost(entry, count) + (0 if entry.section in sections else count("\n" + _title(entry.section)))
+        if size <= room or entry.pinned:
+            taken.append(entry)
+            sections.add(entry.section)
+            room -= size
+    while True:  # a text can count for more than its lines do
+        ids = {entry.id for entry in taken}
+        chosen = [entry for entry in in_file if entry.id in ids]
+        excess = count(render(chosen)) - allowance
+        if excess <= 0 or not taken or taken[-1].pinned:
+            return chosen
+        while excess > 0 and taken and not taken[-1].pinned:
+            excess -= max(1, cost(taken.pop(), count))

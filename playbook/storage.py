@@ -1,0 +1,135 @@
+"""A playbook's files, changed together or not at all.
+
+A change stages every new file, the playbook first, and notes in the journal which counts it holds.
+Renaming the staged playbook is the commit. So after a kill, the next process to take the lock need
+only look for that file: if it is there the change is undone, and if not the change is finished.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import read_text
+from turnbudget.playbook.entry import Tally
+from turnbudget.playbook.journal import Journal, SqliteJournal
+
+WAIT_SECONDS = 120
+
+
+class Storage:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = str(path)
+        # Through links, so that a rewrite keeps them and all names of a file share one journal.
+        self.playbook = real = _real(Path(path).expanduser())
+        if real.is_dir():
+            raise InvalidInput(f"{path}: is a folder, not a playbook file")
+        self.archive = _real(real.with_name(f"{real.stem}.archive{real.suffix}"))
+        self.pending = _real(real.with_name(f"{real.stem}.pending{real.suffix}"))
+        self._state = real.with_name(f".{real.name}.state")
+        self.journal: Journal = SqliteJournal(self._state / "journal.db")
+
+    def read(self, path: Path) -> str:
+        return read_text(path) if path.exists() else ""
+
+    def require_playbook(self) -> None:
+        if not self.playbook.exists():
+            raise InvalidInput(f"{self.name}: no such playbook; an empty file will do to start one")
+
+    def prepare(self) -> None:
+        """Makes the folder of the lock and the journal, which keeps itself out of git."""
+        if not (ignore := self._state / ".gitignore").exists() or not ignore.stat().st_size:
+            try:
+                self._state.mkdir(parents=True, exist_ok=True)
+                ignore.write_text("*\n")
+            except OSError as error:
+                raise InvalidInput(f"cannot write {self._state}: {error.strerror}") from error
+
+    @contextmanager
+    def locked(self, writing: bool) -> Iterator[None]:
+        """A reader creates nothing, and so works in a read-only checkout."""
+        from filelock import FileLock, Timeout  # slow to import, and no turn needs it
+
+        if writing:
+            self.prepare()
+        with ExitStack() as held:
+            if writing or os.access(self._state, os.W_OK):
+                try:
+                    held.enter_context(FileLock(self._state / "lock", WAIT_SECONDS))
+                except Timeout:
+                    raise InvalidInput(f"{self.name}: another process has held it for too long") from None
+                self._settle()
+            yield
+
+    def commit(self, texts: Mapping[Path, tuple[str, str]], folded: Mapping[str, Tally]) -> None:
+        """Under the lock, replaces each file's old text by the new, and takes `folded` off the journal."""
+        try:
+            for path in sorted(texts, key=lambda path: path != self.playbook):
+                self._stage(path, texts[path][1])
+            self.journal.begin_fold(folded)
+            for path, (old, _) in texts.items():  # an editor takes no lock
+                if self.read(path).rstrip("\n") != old.rstrip("\n"):
+                    raise InvalidInput(f"{path} was edited meanwhile, so nothing was changed; try again")
+        except BaseException:
+            self._undo()
+            raise
+        try:
+            if self.playbook in texts:
+                _rename(_staged(self.playbook), self.playbook)
+        finally:
+            self._settle()
+
+    def _settle(self) -> None:
+        if _staged(self.playbook).exists():
+            self._undo()
+            return
+        self.journal.end_fold(written=True)
+        for path in (self.archive, self.pending):
+            if _staged(path).exists():
+                _rename(_staged(path), path)
+
+    def _undo(self) -> None:
+        self.journal.end_fold(written=False)
+        for path in (self.archive, self.pending, self.playbook):
+            _staged(path, "tmp").unlink(missing_ok=True)
+            _staged(path).unlink(missing_ok=True)
+
+    def _stage(self, path: Path, text: str) -> None:
+        """With the encoding, line ends, mode and owner that the file has now."""
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InvalidInput(f"{path} is read-only, so nothing was changed")
+        old = path.read_bytes() if path.exists() else b""
+        encoding = json.detect_encoding(old)
+        newline = "\r\n" if "\r\n" in old.decode(encoding, "replace") else "\n"
+        partial, model = _staged(path, "tmp"), path if path.exists() else self.playbook
+        partial.unlink(missing_ok=True)
+        with partial.open("x", encoding=encoding, newline=newline) as file:
+            if model.exists():
+                with suppress(PermissionError, AttributeError):  # not ours to give, or Windows
+                    os.chown(partial, model.stat().st_uid, model.stat().st_gid)
+                shutil.copymode(model, partial)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        _rename(partial, _staged(path))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _staged(path: Path, suffix: str = "new") -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def _rename(source: Path, target: Path) -> None:
+    source.replace(target)
+    if os.name == "posix":  # so that the renames reach the disk in order
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,163 @@
+"""YAML as values that know where they stand in the text, and values as YAML.
+
+The tree is built from the parser's events, because loaders forget positions, expand aliases without
+limit, and read `no` as false and `007` as seven.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml  # type: ignore[import-untyped, unused-ignore]
+
+from turnbudget.harness.errors import InvalidInput
+
+MAX_DEPTH = 50
+MAX_ALIASED = 10_000_000  # characters that all aliases together may stand for
+
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_FORBIDDEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}|-?[0-9]{1,9}\.[0-9]{1,6}")
+_CONSTANTS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
+_NEEDS_NO_QUOTES = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z][A-Za-z0-9_-]*")
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    value: Any
+    start: int
+    end: int
+    children: list["Node"] = field(default_factory=list)  # of a mapping: key, value, key, value
+    flow: bool = False
+    size: int = 1  # with aliases expanded
+    depth: int = 0
+
+    def pairs(self) -> Iterator[tuple["Node", "Node"]]:
+        return zip(self.children[::2], self.children[1::2], strict=True)
+
+
+class Tree:
+    def __init__(self, text: str, name: str) -> None:
+        self.text, self.name = text, name
+        self.aliases: list[Node] = []
+        self.root = Node(None, len(text), len(text))
+        self._anchors: dict[str, Node] = {}
+        self._aliased = 0
+        if found := _FORBIDDEN.search(text):
+            raise self.error(found.start(), f"YAML cannot hold the character U+{ord(found[0]):04X}")
+        try:
+            self._read(yaml.parse(text, _PARSER))
+        except yaml.MarkedYAMLError as error:
+            at = min(error.problem_mark.index, len(text) - 1)
+            begun = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
+            raise self.error(at, f"not valid YAML: {error.problem}{begun or ''}") from None
+
+    def line(self, at: int) -> int:
+        return self.text.count("\n", 0, at) + 1
+
+    def error(self, at: int, cause: str) -> InvalidInput:
+        return InvalidInput(f"{self.name}, line {self.line(at)}: {cause}")
+
+    def _read(self, events: Iterator[Any]) -> None:
+        for event in events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                node = self._node(next(events), events, 0)
+                if self.root.value is None:
+                    self.root = node
+                elif node.value is not None:
+                    raise self.error(event.start_mark.index, "a second YAML document; remove the ---")
+
+    def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
+        node = Node(None, event.start_mark.index, event.end_mark.index)
+        if isinstance(event, yaml.AliasEvent):
+            self._resolve(node, event.anchor)
+        elif isinstance(event, yaml.ScalarEvent):
+            node.value = event.value if event.style else _typed(event.value)
+            node.size += len(event.value)
+            if event.style in ("|", ">"):  # its end mark lies after the blank lines that follow
+                node.end = node.start + len(self.text[node.start : node.end].rstrip(" \n"))
+        elif depth < MAX_DEPTH:
+            while not isinstance(inner := next(events), yaml.CollectionEndEvent):
+                node.children.append(self._node(inner, events, depth + 1))
+            node.flow = bool(event.flow_style)
+            node.end = inner.end_mark.index if node.flow else node.children[-1].end
+            node.size += sum(child.size for child in node.children)
+            node.depth = 1 + max((child.depth for child in node.children), default=0)
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            node.value = self._mapping(node) if is_mapping else [child.value for child in node.children]
+        if depth + node.depth >= MAX_DEPTH:
+            raise self.error(node.start, f"nested more than {MAX_DEPTH} deep")
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self._anchors[event.anchor] = node
+        return node
+
+    def _resolve(self, alias: Node, name: str) -> None:
+        if (target := self._anchors.get(name)) is None:
+            raise self.error(alias.start, f"no anchor is called {name}; quote a text that starts with *")
+        alias.value, alias.size, alias.depth = target.value, target.size, target.depth
+        self.aliases.append(alias)
+        self._aliased += target.size
+        if self._aliased > MAX_ALIASED:
+            raise self.error(alias.start, f"aliases expand to more than {MAX_ALIASED:,} characters")
+
+    def _mapping(self, node: Node) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for key, value in node.pairs():
+            if isinstance(key.value, dict | list):
+                raise self.error(key.start, "a key must be text; quote a text that starts with { or [")
+            if key.value == "<<":
+                for base in value.value if isinstance(value.value, list) else [value.value]:
+                    if not isinstance(base, dict):
+                        raise self.error(key.start, "<< must name a mapping")
+                    inherited = base | inherited
+            elif str(key.value) in own:
+                raise self.error(key.start, f"{key.value!r} is given twice; does an entry lack its dash?")
+            else:
+                own[str(key.value)] = value.value
+        return inherited | own
+
+
+def _typed(text: str) -> Any:
+    """A number only if it would be written the same again, so that the text is never lost."""
+    if _NUMBER.fullmatch(text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return _CONSTANTS.get(text, text)
+
+
+def inline(value: Any) -> str:
+    """The value on one line."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{inline(key)}: {inline(inner)}" for key, inner in value.items()) + "}"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _NEEDS_NO_QUOTES.fullmatch(value):
+        return value
+    if value.isprintable():
+        return "'" + value.replace("'", "''") + "'"
+    escaped = (c if c.isprintable() and c not in '"\\' else _escape(c) for c in value)
+    return f'"{"".join(escaped)}"'
+
+
+def _escape(character: str) -> str:
+    return '\\"' if character == '"' else character.encode("unicode_escape").decode()
+
+
+def list_item(fields: Mapping[str, Any]) -> str:
+    """The fields as one item of a block list. Texts of several lines stay readable."""
+    lines = []
+    for key, value in fields.items():
+        if isinstance(value, str) and _suits_a_block(value):
+            lines += [f"{key}: |-", *(line and f"  {line}" for line in value.split("\n"))]
+        else:
+            lines.append(f"{key}: {inline(value)}")
+    return "- " + "".join(f"  {line}\n" if line else "\n" for line in lines)[2:]
+
+
+def _suits_a_block(text: str) -> bool:
+    return "\n" in text and text == text.strip() and text.replace("\n", "").replace("\t", "").isprintable()
