@@ -104,15 +104,16 @@ def _live_through(scenario: Scenario, regime: str, model: FlanT5) -> Iterator[Tr
             while regime == TRIM_OLDEST and model.get_num_tokens(_prompt(in_prompt)) > scenario.allowance:
                 in_prompt = in_prompt[1:]
             builder = ContextBuilder(scenario.budget, "full", counter=model.tokenizer, playbook=playbook)
-            for task in (task for task in scenario.tasks if task.day == day):
-                try:
-                    built = _build(builder, task, _prompt(in_prompt))
-                except BudgetExceeded:
-                    yield Trial(regime=regime, task=task)
-                    continue
-                sent = [rule for rule in known if rule.id in built.ledger.rules] if playbook else in_prompt
-                trial = _answer(regime, task, built, model)
-                if playbook:
+            asked = [
+                (task, _build(builder, task, _prompt(in_prompt)))
+                for task in scenario.tasks
+                if task.day == day
+            ]
+            for trial, (_, built) in zip(_answers(regime, asked, model), asked, strict=True):
+                sent = (
+                    [rule for rule in known if rule.id in trial.sent] if playbook or not built else in_prompt
+                )
+                if playbook and built:
                     _give_feedback(playbook, trial, built.ledger, sent)
                 stale = [rule.id for rule in sent if rule.is_stale(day)]
                 yield trial.model_copy(update={"sent": [rule.id for rule in sent], "stale": stale})
@@ -138,22 +139,30 @@ def _maintain(path: Path, new: Sequence[Rule], day: date, regime: str, model: Fl
             curator.apply(plan.changes, contents, day)
 
 
-def _build(builder: ContextBuilder, task: Question, system: str = "") -> Built:
+def _build(builder: ContextBuilder, task: Question, system: str = "") -> Built | None:
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": PROMPT.format(question=task.question)})
-    return builder.build_sync(messages, scope=task.scope)
+    try:
+        return builder.build_sync(messages, scope=task.scope)
+    except BudgetExceeded:
+        return None
 
 
-def _answer(regime: str, task: Question, built: Built, model: FlanT5) -> Trial:
-    reply, entry = model.invoke(built.messages).text, built.ledger
-    return Trial(
-        regime=regime,
-        task=task,
-        sent=entry.rules,
-        tokens=entry.tokens,
-        reply=reply,
-        right=task.accepts(reply),
-    )
+def _answers(regime: str, asked: Sequence[tuple[Question, Built | None]], model: FlanT5) -> Iterator[Trial]:
+    replies = iter(model.batch([built.messages for _, built in asked if built]))
+    for task, built in asked:
+        if built is None:
+            yield Trial(regime=regime, task=task)
+            continue
+        reply, entry = next(replies).text, built.ledger
+        yield Trial(
+            regime=regime,
+            task=task,
+            sent=entry.rules,
+            tokens=entry.tokens,
+            reply=reply,
+            right=task.accepts(reply),
+        )
 
 
 def _give_feedback(playbook: Playbook, trial: Trial, turn: LedgerEntry, sent: Sequence[Rule]) -> None:
@@ -201,9 +210,9 @@ def worth(name: str, scenario: Scenario, model: FlanT5, playbook: Path | None = 
             )
             copy = Playbook(path, allowance=scenario.allowance, journal=False)
             builders.append(ContextBuilder(scenario.budget, "full", counter=model.tokenizer, playbook=copy))
-        sent = [(task, built) for task in tasks if name in (built := _build(builders[0], task)).ledger.rules]
-        having = [_answer("with", task, built, model) for task, built in sent]
-        lacking = [_answer("without", task, _build(builders[1], task), model) for task, _ in sent]
+        sent = [(t, built) for t in tasks if (built := _build(builders[0], t)) and name in built.ledger.rules]
+        having = list(_answers("with", sent, model))
+        lacking = list(_answers("without", [(task, _build(builders[1], task)) for task, _ in sent], model))
     return Worth(
         entry=name,
         tasks=len(tasks),

@@ -1,5 +1,6 @@
 """A YAML list of mappings, edited in place: whatever an edit does not touch stays as it was typed."""
 
+import bisect
 import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -58,7 +59,10 @@ class Document:
         own, found = self._in_block_style(), []
         for index in indexes:
             start, end = own._span(index)
-            aliases = [alias for alias in own.tree.aliases if start <= alias.start < end]
+            first, last = (
+                bisect.bisect_left(own.tree.aliases, at, key=lambda a: a.start) for at in (start, end)
+            )
+            aliases = own.tree.aliases[first:last]
             splices = [(a.start - start, a.end - start, inline(a.value)) for a in aliases]
             margin = re.compile(rf"^ {{0,{own._margin()}}}", re.MULTILINE)
             found.append(margin.sub("", _spliced(own.text[start:end], splices)))

@@ -99,7 +99,7 @@ class Storage:
 
     def _stage(self, path: Path, text: str) -> None:
         """With the encoding, line ends, mode and owner that the file has now."""
-        if path.exists() and not os.access(path, os.W_OK):
+        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
             raise InvalidInput(f"{path} is read-only, so nothing was changed")
         old = path.read_bytes() if path.exists() else b""
         encoding = json.detect_encoding(old)

@@ -1,0 +1,89 @@
+"""The eval, with the real model on a short scenario."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from turnbudget import InvalidInput
+from turnbudget.cli import app
+from turnbudget.evals import regimes
+from turnbudget.evals.flan_t5 import FlanT5
+from turnbudget.evals.regimes_scenario import Scenario, bundled_scenario
+
+JANUARY, JUNE = "2026-01-05", "2026-06-05"
+BACKUPS = {
+    "question": "Where are the backups stored?",
+    "answers": ["Oslo", "in Oslo"],
+    "needs": ["oslo"],
+    "scope": "repo:shop",
+}
+SCENARIO = {
+    "budget": 56,
+    "allowance": 36,
+    "rules": [
+        {"id": "oslo", "rule": "The backups are stored in Oslo.", "added": JUNE, "scope": "repo:shop"},
+        {"id": "old", "rule": "Skip the login test.", "added": JANUARY, "stale_from": JUNE},
+        *(
+            {
+                "id": name,
+                "rule": f"Ask the {name} team before you change the layout.",
+                "added": JUNE,
+                "scope": "repo:blog",
+            }
+            for name in ("red", "green", "blue")
+        ),
+    ],
+    "tasks": [
+        {
+            "question": "Which test do we skip?",
+            "answers": ["login", "login test"],
+            "needs": ["old"],
+            "day": JANUARY,
+        },
+        BACKUPS | {"day": JUNE},
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return FlanT5(max_new_tokens=12)
+
+
+def test_each_regime_keeps_what_it_should_within_the_one_budget(model):
+    report = regimes.compare(Scenario.model_validate(SCENARIO), model)
+    assert [(row.regime, row.refused, row.needed_present, row.mean_stale) for row in report.summary] == [
+        ("append", 1, 1, 0),
+        ("trim oldest", 0, 1, 0),
+        ("playbook", 0, 2, 0.5),
+        ("playbook + curation", 0, 2, 0),
+    ]
+    assert [trial.right for trial in report.trials[1::2]] == [False, False, True, True]
+    assert max(trial.tokens or 0 for trial in report.trials) <= 56
+
+
+def test_the_command_measures_an_entrys_worth_and_leaves_no_trace(book, tmp_path):
+    book.write(
+        {"id": "oslo", "rule": "The backups are stored in Oslo.", "scope": "repo:shop"},
+        {"rule": "The office is shut on Sundays."},
+    )
+    (tmp_path / "tasks.json").write_text(json.dumps({"tasks": [BACKUPS, BACKUPS | {"scope": ""}]}))
+    options = ["--worth", "oslo", "--playbook", book.path, "--scenario", tmp_path / "tasks.json"]
+    result = CliRunner().invoke(app, ["eval", "playbook", *map(str, options)], catch_exceptions=False)
+    assert "sent in 1 of 2 tasks. Right in those: 1 with it, 0 without." in result.stdout
+    assert book.counts("used") == {}
+
+
+def test_an_unknown_entry_has_no_worth(model):
+    with pytest.raises(InvalidInput, match="no entry 'nobody'"):
+        regimes.worth("nobody", bundled_scenario(), model)
+
+
+def test_every_bundled_task_can_be_answered_from_a_rule_that_holds_on_its_day():
+    scenario = bundled_scenario()
+    rules = {rule.id: rule for rule in scenario.rules}
+    for task in scenario.tasks:
+        for rule in (rules[name] for name in task.needs):
+            assert (rule.added <= task.day, rule.is_stale(task.day), rule.scope) == (True, False, task.scope)
+            assert task.answers[0] in rule.rule
