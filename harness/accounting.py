@@ -23,8 +23,8 @@ def tokens_before(request: Request) -> dict[str, int]:
     messages = [*request.transcript.messages]
     for item in request.items.values():
         total += item.tokens
-        if item.kind in ("record", "tool"):
-            lines[LINES[item.kind]] += item.tokens
+        if not item.messages:
+            lines["playbook" if item.id == "playbook" else LINES[item.kind]] += item.tokens
     if "system" in request.items:
         messages += request.items["system"].messages
     lines["system"] = sum(m.tokens - m.media - m.overhead for m in messages if m.role == "system")
@@ -43,7 +43,10 @@ def account(
     for item_id in rendered.unthinking:
         fates[item_id] = ("shrunk", "; ".join(filter(None, (fates[item_id][1], UNBOUND))))
     fates.update((note_id, ("added", note.reason)) for note_id, note in log.notes.items())
+    fates.update((f"rule:{rule}", KEPT) for rule in request.rules.used)
+    fates.update((f"rule:{rule}", ("omitted", reason)) for rule, reason in request.rules.left_out.items())
 
+    entry.rules = list(request.rules.used)
     entry.exact = rendered.exact
     entry.tokens_after = rendered.lines
     if not log.changes and not rendered.unthinking:
@@ -64,7 +67,9 @@ def account(
     entry.prefix = _prefix(rendered, since)
     if texts:
         changed = (i for i, fate in fates.items() if since.fates.get(i) != fate)
-        entry.texts = {i: (shown.get(i) or request.items[i]).text for i in changed}
+        entry.texts = {
+            i: (shown.get(i) or request.items[i]).text for i in changed if i in shown or i in request.items
+        }
     return fates
 
 
@@ -93,11 +98,13 @@ def _changes(
     for (kind, reason), ids in groups.items():
         if kind == "added":
             for note_id in ids:
-                sources = runs([items[source] for source in notes[note_id].sources])
+                note = notes[note_id]
+                sources = runs([items[i] for i in (*note.sources, *(cited for cited, _ in note.cites[:-1]))])
                 changes.append(FateChange(ids=[note_id], fate=kind, reason=reason, sources=sources))
         else:
+            named = runs([items[i] for i in ids if i in items], name_all=True)
             changes.append(
-                FateChange(ids=runs([items[i] for i in ids], name_all=True), fate=kind, reason=reason)
+                FateChange(ids=named + [i for i in ids if i not in items], fate=kind, reason=reason)
             )
     return changes
 

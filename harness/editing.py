@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from turnbudget.harness.edits import Change, Drop, Edit, EditLog, Fold, Note, Rank, Rewrite
+from turnbudget.harness.edits import Change, Drop, Edit, EditLog, Fold, Insert, Note, Rank, Restore, Rewrite
 from turnbudget.harness.errors import PolicyError
 from turnbudget.harness.items import NOTE_AFTER, NOTE_BEFORE, RECORD, Item
 from turnbudget.harness.messages import digest_of
@@ -19,10 +19,14 @@ def apply(log: EditLog, edits: Iterable[Edit], request: Request) -> EditLog:
                 editor.rewrite(edit)
             case Fold():
                 editor.fold(edit)
+            case Insert():
+                editor.insert(edit)
+            case Restore():
+                editor.restore(edit)
             case Rank():
                 editor.rank(edit)
             case _:
-                raise PolicyError(f"expected Drop, Rewrite, Fold or Rank, not {type(edit).__name__}")
+                raise PolicyError(f"expected an edit such as Drop, not {type(edit).__name__}")
     return EditLog(editor.changes, editor.notes, editor.ranking)
 
 
@@ -39,7 +43,8 @@ def replay(saved: EditLog, request: Request, spared: Iterable[str]) -> EditLog:
             del changes[item_id]
     notes = {}
     for note_id, note in saved.notes.items():
-        if all(map(changes.__contains__, note.sources)):
+        cited = all(i in items and items[i].digest == digest for i, digest in note.cites)
+        if cited and all(map(changes.__contains__, note.sources)):
             notes[note_id] = note
         else:
             for source in note.sources:
@@ -49,6 +54,8 @@ def replay(saved: EditLog, request: Request, spared: Iterable[str]) -> EditLog:
 
 def to_save(start: EditLog, edits: Sequence[Edit], request: Request) -> EditLog:
     """The log for later turns: `start` with the lasting edits to messages."""
+    if not edits:
+        return start
     editor = _Editor(start, request)
     for edit in edits:
         # An edit may build on a note that lasts for this turn only; then it cannot last either.
@@ -58,6 +65,10 @@ def to_save(start: EditLog, edits: Sequence[Edit], request: Request) -> EditLog:
             editor.drop(Drop([i for i in edit.ids if editor.knows([i])], edit.reason))
         elif isinstance(edit, Fold) and edit.lasting and editor.knows(edit.ids):
             editor.fold(edit)
+        elif isinstance(edit, Insert) and edit.lasting and editor.knows([edit.before, *edit.cites]):
+            editor.insert(edit)
+        elif isinstance(edit, Restore) and edit.lasting:
+            editor.restore(edit)
     return EditLog(editor.changes, editor.notes)
 
 
@@ -80,6 +91,8 @@ class _Editor:
 
     def fold(self, edit: Fold) -> None:
         sources = self._take(edit.ids, edit.reason)
+        if not sources and edit.ids:  # only inserted notes, whose text stands for no item
+            return
         if not sources or len({item.kind == "record" for item in sources}) > 1:
             raise PolicyError("a fold needs sources that are all records or all messages")
         for item in sources:
@@ -112,6 +125,21 @@ class _Editor:
         texts = {**dict(earlier.texts if earlier else ()), edit.part: text}
         self.changes[item.id] = Change("shrunk", edit.reason, item.digest, tuple(sorted(texts.items())))
 
+    def insert(self, edit: Insert) -> None:
+        cited = [self._item(item_id, edit.reason) for item_id in (*edit.cites, edit.before)]
+        if not cited[-1].messages:
+            raise PolicyError(f"text can be inserted before a message or a step, not before {edit.before}")
+        position = (cited[-1].position[0], NOTE_BEFORE, len(self.notes))
+        note_id = f"note:{digest_of(repr((edit.before, _text(edit.text))))[:8]}"
+        self.notes[note_id] = Note(
+            edit.text, (), edit.reason, position, tuple((i.id, i.digest) for i in cited)
+        )
+
+    def restore(self, edit: Restore) -> None:
+        for item_id in edit.ids:
+            if item_id in self.changes and self.changes[item_id].fate != "folded":
+                del self.changes[item_id]
+
     def rank(self, edit: Rank) -> None:
         for item_id in edit.ids:
             note = self.notes.get(item_id)
@@ -136,7 +164,7 @@ class _Editor:
         item = self.request.items.get(item_id)
         if item is None:
             raise PolicyError(f"there is no item {item_id!r}")
-        if item.kind == "system" or (item.kind == "tool" and item_id not in self.request.tools):
+        if item.kind in ("system", "note") or (item.kind == "tool" and item_id not in self.request.tools):
             raise PolicyError(f"{item_id} cannot be changed: instructions are sent word for word")
         if not (isinstance(reason, str) and reason):
             raise PolicyError(f"the edit of {item_id} gives no reason")

@@ -43,6 +43,25 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Insert:
+    """Add a text just before the item `before`. It lapses if that item or one that it cites changes."""
+
+    text: str
+    before: str
+    cites: Sequence[str]
+    reason: str
+    lasting: bool = True
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Bring dropped or rewritten items back as they were given."""
+
+    ids: Sequence[str]
+    lasting: bool = True
+
+
+@dataclass(frozen=True)
 class Rank:
     """Present these records first, in this order. Messages always stay in time order."""
 
@@ -50,7 +69,7 @@ class Rank:
     lasting = False
 
 
-Edit = Drop | Rewrite | Fold | Rank
+Edit = Drop | Rewrite | Fold | Insert | Restore | Rank
 
 
 class Change(NamedTuple):
@@ -63,12 +82,13 @@ class Change(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A text that stands for the folded items in `sources`."""
+    """A text that stands for the folded items in `sources`, or that quotes those in `cites`."""
 
     text: str
     sources: tuple[str, ...]
     reason: str
     position: Position
+    cites: tuple[tuple[str, str], ...] = ()  # ids with their digests; the last is the item that it precedes
 
 
 @dataclass(frozen=True)

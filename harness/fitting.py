@@ -58,17 +58,16 @@ async def _ask(policy: Policy, draft: Draft, final: bool, made: list[Edit]) -> D
 
 
 def _first_draft(request: Request, state: SessionState) -> Draft:
-    """The request with the session's edits replayed, unless all of it fits as given."""
+    """The request with the session's edits replayed: those to messages only if they do not all fit."""
     _check_required(request)
-    draft = Draft(request, EditLog())
+    # In an edited history, a message that was dropped may have become the task.
+    spared = [*request.locked, *([request.task.id] if request.task and state.rewound else [])]
+    log = editing.replay(state.log, request, [*spared, *(i for i in request.tools if i in request.pinned)])
+    draft = Draft(request, EditLog({i: log.changes[i] for i in request.tools if i in log.changes}))
     if not draft.fits and draft.used <= NEAR * draft.room + 16:
         spare = request.settings.budget - render(draft, state).tokens
         draft = draft.with_room(draft.used + spare) if spare >= 0 else draft
-    if draft.fits or not state.log.changes:
-        return draft
-    # In an edited history, a message that was dropped may have become the task.
-    spared = [*request.locked, *([request.task.id] if request.task and state.turn is None else [])]
-    return Draft(request, editing.replay(state.log, request, spared))
+    return draft if draft.fits or not log.changes else Draft(request, log)
 
 
 def _check_required(request: Request) -> None:

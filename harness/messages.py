@@ -73,6 +73,12 @@ def read_message(native: Any, source: str, counter: Counter) -> Message:
         raise InvalidInput(f"message {source}: it is nested too deeply, or contains itself") from None
 
 
+def read_system(system: Any, counter: Counter) -> Message:
+    """System text that is given beside the messages: a string, its blocks, or a message."""
+    native = {"role": "system", "content": system} if isinstance(system, str | list) else system
+    return read_message(native, "system", counter)
+
+
 def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
     role = ROLES.get(str(found.get("role")).lower())
     if role is None:

@@ -5,9 +5,10 @@ reply objects are all seen as one mapping of fields, and only an edited message 
 """
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass, replace
 from typing import Any, TypeVar, cast
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from pydantic import BaseModel
 
 from turnbudget.harness.errors import InvalidInput
@@ -66,18 +67,23 @@ def with_content(message: Any, content: Any) -> Any:
 def new_message(role: str, text: str, like: Any) -> Any:
     """A plain text message in the same family as `like`. The dict suits OpenAI and Anthropic."""
     if isinstance(like, BaseMessage):
-        return HumanMessage(text) if role == "user" else AIMessage(text)
+        return {"user": HumanMessage, "assistant": AIMessage, "system": SystemMessage}[role](text)
     return {"role": role, "content": text}
 
 
 def pin(message: M) -> M:
-    """A copy of `message` that must reach the model word for word.
+    """A copy of a message, record or tool that must reach the model word for word.
 
     The mark is ordinary data, so it survives JSON and checkpoints. The builder removes it.
     """
     if isinstance(message, BaseMessage):
         marked = {**message.additional_kwargs, PINNED: True}
         return cast(M, message.model_copy(update={"additional_kwargs": marked}))
+    if isinstance(message, BaseModel) and "metadata" in type(message).model_fields:  # a tool or a Document
+        marked = {**(message.__dict__["metadata"] or {}), PINNED: True}
+        return cast(M, message.model_copy(update={"metadata": marked}))
+    if is_dataclass(message) and not isinstance(message, type):  # a Record
+        return replace(message, pinned=True)
     return cast(M, {**fields(message), PINNED: True})
 
 

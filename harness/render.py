@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 from turnbudget.harness.draft import Draft
 from turnbudget.harness.edits import EditLog
 from turnbudget.harness.items import RECORD, Item
-from turnbudget.harness.messages import Message, digest_of, read_message, with_texts, without_thinking
+from turnbudget.harness.messages import (
+    Message,
+    digest_of,
+    read_message,
+    read_system,
+    with_texts,
+    without_thinking,
+)
 from turnbudget.harness.native import PINNED, new_message, without_pin
 from turnbudget.harness.records import Record
 from turnbudget.harness.request import Request
 from turnbudget.harness.store import SessionState
+from turnbudget.harness.system_text import extended, takes_system_apart
 
 GAP = "[earlier messages omitted]"
 NO_THINKING = "[reasoning omitted]"
@@ -33,6 +41,7 @@ class Slot(NamedTuple):
 class Rendered:
     draft: Draft
     slots: Sequence[Slot]
+    system: Any
     tools: Sequence[Any]
     records: Sequence[Record]
     lines: dict[str, int]
@@ -59,7 +68,7 @@ def render(draft: Draft, state: SessionState) -> Rendered:
 
     tools = [item for item in head if item.kind == "tool"]
     tool_tokens = sum(item.tokens for item in tools) + (request.counter.framing.tools if tools else 0)
-    system = [Slot(None, item.messages[0], "system") for item in head if item.kind == "system"]
+    system_text, system = _with_rules(request, slots)
     schemas = [request.schemas[item.id] for item in tools]
     size = request.counter.request([slot.message for slot in (*system, *slots)], schemas, tool_tokens)
 
@@ -67,12 +76,15 @@ def render(draft: Draft, state: SessionState) -> Rendered:
     for slot in (*system, *slots):
         lines[slot.line] += slot.message.tokens - slot.message.media - slot.message.overhead
         lines["media"] += slot.message.media
+    lines["playbook"] = min(lines["system"], request.counter.text(request.rules.text))
+    lines["system"] -= lines["playbook"]
     if request.templated:  # one message holds the question, the records and the template's own words
         lines["records"] = min(lines["messages"], sum(i.tokens for i in present if i.kind == "record"))
         lines["messages"] -= lines["records"]
     return Rendered(
         draft=draft,
         slots=slots,
+        system=system_text,
         tools=[request.tools[item.id] for item in tools if item.id in request.tools],
         records=records,
         lines=itemise(lines, size.tokens, request.settings.reserve),
@@ -85,7 +97,7 @@ def render(draft: Draft, state: SessionState) -> Rendered:
 
 def itemise(lines: collections.Counter[str], total: int, reserve: int) -> dict[str, int]:
     """Every line item, adding up to `total` plus the reserve. Overhead is what no other explains."""
-    names = ("system", "tools", "records", "notes", "messages", "media")
+    names = ("system", "playbook", "tools", "records", "notes", "messages", "media")
     listed = {name: lines[name] for name in names}
     overhead = total - sum(listed.values())
     if overhead < 0:  # joined texts, or a template's own way of writing tools, can be smaller than the parts
@@ -93,6 +105,19 @@ def itemise(lines: collections.Counter[str], total: int, reserve: int) -> dict[s
             share = min(listed[name], -overhead)
             listed[name], overhead = listed[name] - share, overhead + share
     return {**listed, "overhead": overhead, "reserve": reserve}
+
+
+def _with_rules(request: Request, slots: list[Slot]) -> tuple[Any, list[Slot]]:
+    """The system text to send beside the messages, and its slot. Rules join it, or else the first slot."""
+    system, rules = request.given.system, request.rules.text
+    if rules and takes_system_apart(request):
+        system = extended(system, rules)
+    elif rules and slots[0].message.role == "system":
+        native = extended(slots[0].native, rules)
+        slots[0] = slots[0]._replace(native=native, message=read_message(native, "m0", request.counter))
+    elif rules:
+        slots.insert(0, _new_slot(request, "system", rules, "system"))
+    return system, [Slot(system, read_system(system, request.counter), "system")] if system else []
 
 
 def _presented_records(request: Request, log: EditLog, present: Sequence[Item]) -> list[Record]:
@@ -176,7 +201,7 @@ def _drop_unbound_thinking(
         expected = state.history[0]
     else:  # all were written behind the history as given
         known, expected = 0, 0
-        intact = not any(tool_id in log.changes for tool_id in request.tools)
+        intact = not (request.rules.text or any(tool_id in log.changes for tool_id in request.tools))
     stripped = set()
     for place, slot in enumerate(slots):
         if place < known:

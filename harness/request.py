@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from turnbudget.harness import notes
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.items import MESSAGE, RECORD, Item, Position
+from turnbudget.harness.items import MESSAGE, NOTE_BEFORE, RECORD, Item, Position
 from turnbudget.harness.ledger import AuxiliaryCall
-from turnbudget.harness.messages import Part, digest_of, read_message, to_json
-from turnbudget.harness.native import plain
+from turnbudget.harness.messages import Part, digest_of, read_system, to_json
+from turnbudget.harness.native import PINNED, plain, without_pin
 from turnbudget.harness.records import Record, Templates, read_records
+from turnbudget.harness.rules import NO_RULES, RuleChoice
 from turnbudget.harness.transcript import Transcript
 
 
@@ -35,6 +36,8 @@ class Given:
     system: Any = None
     records: Iterable[Any] | None = None
     reply_schema: Any = None  # structured output: counted like a tool, never handed back as one
+    tool_choice: Any = None  # a tool that it names must be sent
+    scope: str | None = None
 
 
 @dataclass
@@ -44,26 +47,28 @@ class Request:
     counter: Counter
     transcript: Transcript
     auxiliary: list[AuxiliaryCall] = field(default_factory=list)
+    rules: RuleChoice = NO_RULES
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         conversation = self.transcript.items
         self.latest = next((item for item in reversed(conversation) if item.kind != "system"), None)
-        self.task = next((item for item in conversation if item.role == "user"), None)
+        self.task = self.transcript.task
         self.question = next((item for item in reversed(conversation) if item.role == "user"), None)
         self.opener = self._thinking_opener()
         self.tools: dict[str, Any] = {}  # the caller's own objects, by item id
         self.schemas: dict[str, Any] = {}
         self.records: dict[str, Record] = {}
-        head = [*self._system(), *self._tools()]
+        head = [*self._system(), *self._playbook(), *self._tools()]
         records = list(self._records())
         if not (conversation or records):
             raise InvalidInput("there are no messages")
         self.templated = self.given.records is not None and self.settings.templates.holds_question
         if self.templated and not self.question:
             raise InvalidInput("the prompt template holds {question}, but there is no user message")
-        ordered = [*conversation]
-        if records:
-            ordered = sorted([*conversation, *records], key=lambda item: item.position)
+        self._noted, unseen = notes.locate(self.notes, conversation)
+        added = [*records, *self._notes(unseen)]
+        ordered = sorted([*conversation, *added], key=lambda item: item.position) if added else conversation
         self.items = {item.id: item for item in (*head, *ordered)}
         self.pinned = {item.id for item in self.items.values() if item.pinned}
 
@@ -71,6 +76,7 @@ class Request:
     def locked(self) -> dict[str, str]:
         """Items that no policy may drop, each with the reason."""
         reasons = (
+            *((item, "model's notes") for item in (*self._noted, self.items.get("notes"))),
             (self.opener, "step that opens the thinking"),
             (self.question if self.templated else None, "question"),
             (self.latest, "latest step"),
@@ -108,28 +114,45 @@ class Request:
         return opener if opener and opener.messages[0].thinking else None
 
     def _system(self) -> Iterator[Item]:
-        system = self.given.system
-        if system:
-            native = system if isinstance(system, BaseMessage) else {"role": "system", "content": system}
-            read = read_message(native, "system", self.counter)
+        if self.given.system:
+            read = read_system(self.given.system, self.counter)
             yield Item(
                 "system", "system", read.parts, read.tokens, read.digest, (-2, MESSAGE, 0), messages=(read,)
             )
+
+    def _playbook(self) -> Iterator[Item]:
+        if text := self.rules.text:
+            first = self.transcript.messages[:1]
+            joins = self.given.system or (first and first[0].role == "system")
+            tokens = self.counter.text(f"\n\n{text}") + (0 if joins else self.counter.framing.message)
+            parts = (Part("system", text, tokens, "playbook"),)
+            yield Item("playbook", "system", parts, tokens, digest_of(text), (-2, MESSAGE, 1))
+
+    def _notes(self, text: str) -> Iterator[Item]:
+        if text:
+            part = Part("note", text, self.counter.text(text), "notes")
+            position = (self.task.position[0] if self.task else self.records_at, NOTE_BEFORE, -1)
+            tokens = part.tokens + self.counter.framing.message
+            yield Item("notes", "note", (part,), tokens, digest_of(text), position)
 
     def _tools(self) -> Iterator[Item]:
         tools, names = self.given.tools or (), _Names("tool")
         replies = () if self.given.reply_schema is None else (self.given.reply_schema,)
         for index, tool in enumerate((*tools, *replies)):
             schema = _schema(tool, index)
+            marked = schema.pop(PINNED, None) or (getattr(tool, "metadata", None) or {}).get(PINNED)
             body = schema["function"] if isinstance(schema.get("function"), dict) else schema
             name = str(body.get("name") or body.get("title") or body.get("type") or index)
             item_id, text = names.unique(name), to_json(schema)
             self.schemas[item_id] = schema
             if index < len(tools):
-                self.tools[item_id] = tool
+                self.tools[item_id] = (
+                    without_pin(tool) if isinstance(tool, Mapping) and PINNED in tool else tool
+                )
+            pinned = bool(marked) or index >= len(tools) or name == _chosen_name(self.given.tool_choice)
             tokens = self.counter.text(text) + self.counter.framing.tool
             parts = (Part("tool", text, tokens, name),)
-            yield Item(item_id, "tool", parts, tokens, digest_of(text), (-1, MESSAGE, index))
+            yield Item(item_id, "tool", parts, tokens, digest_of(text), (-1, MESSAGE, index), pinned)
 
     def _records(self) -> Iterator[Item]:
         names, at = _Names("record"), self.records_at
@@ -144,6 +167,12 @@ def _schema(tool: Any, index: int) -> dict[str, Any]:
         return dict(plain(tool) if isinstance(tool, Mapping) else convert_to_openai_tool(tool))
     except (ValueError, TypeError) as error:
         raise InvalidInput(f"tool {index}: expected a schema, a LangChain tool or a function") from error
+
+
+def _chosen_name(choice: Any) -> Any:
+    if isinstance(choice, Mapping):
+        return _chosen_name(choice.get("function") or choice.get("name"))
+    return choice
 
 
 class _Names:

@@ -23,6 +23,9 @@ class RuleChoice:
     left_out: Mapping[str, str]  # the reason, by id
 
 
+NO_RULES = RuleChoice("", (), {})
+
+
 @runtime_checkable
 class RuleSource(Protocol):
     """Both methods may block: they are called off the event loop."""

@@ -16,6 +16,10 @@ class Transcript:
     messages: Sequence[Message] = ()
     items: Sequence[Item] = ()
 
+    @property
+    def task(self) -> Item | None:
+        return next((item for item in self.items if item.role == "user"), None)
+
     def reread(self, natives: Sequence[Any], counter: Counter) -> "Transcript":
         """The transcript of `natives`, reusing every message that is still the same."""
         messages = list(self.messages[: len(natives)])

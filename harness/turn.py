@@ -1,7 +1,8 @@
 """A built request, and the ledger entry that is completed once the model has answered."""
 
+import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Protocol, Self
@@ -28,6 +29,7 @@ class Turn:
     """Leaving it as a context manager writes the entry, however the model call ended."""
 
     built: Built
+    on_sent: Callable[[LedgerEntry], None] | None = None  # may block
 
     def __init__(self, entry: LedgerEntry, writer: LedgerWriter) -> None:
         self.entry = entry
@@ -45,12 +47,23 @@ class Turn:
             self.entry.error = type(error).__name__
         self.entry.duration_ms = self.elapsed_ms()
         self._writer.write(self.entry)
+        if self.on_sent and (error is None or isinstance(error, GeneratorExit)):  # or a stream left early
+            self.on_sent(self.entry)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close(error)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self.on_sent and error is None:
+            await asyncio.to_thread(self.close)
+        else:
+            self.close(error)
 
 
 class Begin(Protocol):

@@ -20,6 +20,8 @@ class View:
         """The messages, steps, records and notes that are still in the request, oldest first."""
         self.given: Mapping[str, Item] = MappingProxyType(draft.request.items)
         """Every item by id as the caller gave it, whether or not it is still in the request."""
+        self.tools: Sequence[Item] = tuple([item for item in draft.present if item.kind == "tool"])
+        """The tool schemas that are still in the request. `room` is what they leave."""
         self.used = draft.used
         self.room = draft.room
         self.fits = draft.fits
@@ -65,6 +67,15 @@ class View:
     def after(self, edits: Iterable[Edit]) -> "View":
         """The view once these edits are made, for a policy that works in stages."""
         return View(self._draft.after(list(edits)), self.final)
+
+    def with_room(self, room: int) -> "View":
+        """The view with another `room`, for a stage that must leave some free."""
+        return View(self._draft.with_room(room), self.final)
+
+    @property
+    def calls(self) -> Sequence[AuxiliaryCall]:
+        """The model calls that policies have reported on this turn."""
+        return tuple(self._request.auxiliary)
 
     def report_call(self, call: AuxiliaryCall) -> None:
         """Puts a model call that the policy made on the ledger, even if the turn then fails."""

@@ -12,7 +12,7 @@ from turnbudget.harness.turn import Begin, Turn
 
 
 def wrap_function(
-    function: Callable[..., Any], begin: Begin, session: str | None, tenant: str | None
+    function: Callable[..., Any], begin: Begin, session: str | None, tenant: str | None, scope: str | None
 ) -> Callable[..., Any]:
     async def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Turn, Callable[[], Any]]:
         if not args and "messages" not in kwargs:
@@ -20,9 +20,11 @@ def wrap_function(
         given = Given(
             kwargs["messages"] if "messages" in kwargs else args[0],
             tools=kwargs.get("tools") or None,
-            system=kwargs.get("system") or None,
+            system=(kwargs["system"] or "") if "system" in kwargs else None,
             records=kwargs.pop("records", None),
             reply_schema=kwargs.get("response_format") or None,
+            tool_choice=kwargs.get("tool_choice"),
+            scope=kwargs.pop("scope", scope),
         )
         turn = await begin(given, kwargs.pop("session", session), kwargs.pop("tenant", tenant))
         if "messages" in kwargs:
@@ -31,7 +33,7 @@ def wrap_function(
             args = (turn.built.messages, *args[1:])
         if given.tools:
             kwargs["tools"] = turn.built.tools
-        if given.system:
+        if turn.built.system:
             kwargs["system"] = turn.built.system
         return turn, functools.partial(function, *args, **kwargs)
 
@@ -76,7 +78,7 @@ def _finish(turn: Turn, call: Callable[[], Any]) -> Any:
 
 
 async def _awaited(turn: Turn, pending: Awaitable[Any]) -> Any:
-    with turn:
+    async with turn:
         reply = await pending
         turn.saw(reply)
     return reply
@@ -90,7 +92,7 @@ def _streamed(turn: Turn, chunks: Iterator[Any]) -> Iterator[Any]:
 
 
 async def _streamed_async(turn: Turn, chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    with turn:
+    async with turn:
         async for chunk in chunks:
             turn.saw(chunk)
             yield chunk

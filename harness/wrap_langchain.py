@@ -13,7 +13,7 @@ from pydantic import SkipValidation
 
 from turnbudget.harness.blocking import run_blocking
 from turnbudget.harness.request import Given
-from turnbudget.harness.turn import Begin, Turn
+from turnbudget.harness.turn import Turn
 
 
 class _Call(NamedTuple):
@@ -43,15 +43,11 @@ class BudgetedModel(BaseChatModel):
     begin: SkipValidation[Any]
     session: str | None = None
     tenant: str | None = None
+    scope: str | None = None
     tools: SkipValidation[Sequence[Any] | None] = None
     tool_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     reply_schema: SkipValidation[Any] = None
     reply_options: dict[str, Any] = {}  # noqa: RUF012
-
-    @classmethod
-    def around(cls, model: Runnable[Any, Any], begin: Begin, session: str | None, tenant: str | None) -> Self:
-        profile = getattr(model, "profile", None)
-        return cls(model=model, begin=begin, session=session, tenant=tenant, profile=profile)
 
     @property
     def _llm_type(self) -> str:
@@ -69,9 +65,9 @@ class BudgetedModel(BaseChatModel):
         self, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
     ) -> _Call:
         config = ensure_config(config)
-        chosen = {**config.get("configurable", {}), **kwargs}
-        named = (kwargs.get("session"), self.session, chosen.get("session_id"), chosen.get("thread_id"))
-        session = next((str(name) for name in named if name is not None), None)
+        session, tenant = identity(
+            config, kwargs.get("session", self.session), kwargs.get("tenant", self.tenant)
+        )
         sent = {**_bound_arguments(self.model), **kwargs}
         given = Given(
             self._convert_input(input).to_messages(),
@@ -79,12 +75,18 @@ class BudgetedModel(BaseChatModel):
             system=sent.get("system"),
             records=kwargs.get("records"),
             reply_schema=self.reply_schema or sent.get("response_format"),
+            tool_choice=sent.get("tool_choice") or self.tool_options.get("tool_choice"),
+            scope=kwargs.get("scope", self.scope),
         )
-        turn: Turn = await self.begin(given, session, chosen.get("tenant", self.tenant))
+        turn: Turn = await self.begin(given, session, tenant)
 
         kwargs = {
-            name: value for name, value in kwargs.items() if name not in ("records", "session", "tenant")
+            name: value
+            for name, value in kwargs.items()
+            if name not in ("records", "session", "tenant", "scope")
         }
+        if turn.built.system != given.system:
+            kwargs["system"] = turn.built.system
         model = self.model
         if self.tools and "tools" not in kwargs:
             model = model.bind_tools(turn.built.tools, **self.tool_options)
@@ -104,7 +106,7 @@ class BudgetedModel(BaseChatModel):
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Any:
         turn, model, arguments = await self._start(input, config, kwargs)
-        with turn:
+        async with turn:
             return await model.ainvoke(**arguments)
 
     def stream(
@@ -118,7 +120,7 @@ class BudgetedModel(BaseChatModel):
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         turn, model, arguments = await self._start(input, config, kwargs)
-        with turn:
+        async with turn:
             async for chunk in model.astream(**arguments):
                 yield chunk
 
@@ -132,6 +134,17 @@ class BudgetedModel(BaseChatModel):
         """For `generate`, which has already opened a run of its own."""
         reply = self.invoke(messages, {"callbacks": []}, **kwargs, **({"stop": stop} if stop else {}))
         return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def identity(config: RunnableConfig, session: Any, tenant: Any) -> tuple[str | None, str | None]:
+    """The session and tenant as given, or else from the run's configuration."""
+    configured = config.get("configurable", {})
+
+    def first(*names: Any) -> str | None:
+        return next((str(name) for name in names if name is not None), None)
+
+    session = first(session, configured.get("session_id"), configured.get("thread_id"))
+    return session, first(tenant, configured.get("tenant"))
 
 
 def _bound_arguments(model: Any) -> dict[str, Any]:

@@ -2,12 +2,12 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from turnbudget.harness.edits import Edit, Fold, Rewrite
+from turnbudget.harness.edits import Edit, Fold
 from turnbudget.harness.items import Item
 from turnbudget.harness.policy import BasePolicy
 from turnbudget.harness.view import View
 from turnbudget.policies.choosing import free_room, protected_ids
-from turnbudget.policies.shrinking import cut_marker, shrunk
+from turnbudget.policies.shrinking import cut_results, shares, shrunk
 from turnbudget.policies.text import described, quoted
 
 
@@ -39,19 +39,8 @@ class Cap(BasePolicy):
     def _cap(self, item: Item, room: int, view: View) -> Iterator[Edit]:
         if item.tokens <= room:
             return
-        given = view.given[item.id].parts
-        results = [index for index, part in enumerate(item.parts) if part.call]
-        sizes = [item.parts[index].tokens for index in results]
-        rigid = item.tokens - sum(sizes)
-        least = [min(item.parts[i].tokens, view.count(cut_marker(given[i]))) for i in results]
-        if rigid + sum(least) <= room:
-            spare = int(self.share * (room - rigid - sum(least)))
-            extra = shares([size - floor for size, floor in zip(sizes, least, strict=True)], spare)
-            for index, floor, more in zip(results, least, extra, strict=True):
-                if item.parts[index].tokens > floor + more:
-                    yield Rewrite(
-                        item.id, shrunk(given[index], floor + more, view), "result too large", index
-                    )
+        if cuts := cut_results(item, room, self.share, view):
+            yield from cuts
         elif view.latest and item.id == view.latest.id and not item.awaits_results:
             text = _in_words(view.given[item.id], int(self.share * room), view)
             if view.count(text) + view.note_overhead < item.tokens:
@@ -60,15 +49,6 @@ class Cap(BasePolicy):
 
 def _cappable(item: Item) -> bool:
     return item.kind == "step" and not item.pinned
-
-
-def shares(sizes: list[int], room: int) -> list[int]:
-    """Divides `room` evenly, passing on what the small ones do not need."""
-    allowed = [0] * len(sizes)
-    for served, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
-        allowed[index] = max(0, min(sizes[index], room // (len(sizes) - served)))
-        room -= allowed[index]
-    return allowed
 
 
 def _in_words(step: Item, room: int, view: View) -> str:

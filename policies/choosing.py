@@ -1,7 +1,8 @@
 """Choosing the items that stay."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from turnbudget.harness.edits import Edit
 from turnbudget.harness.items import Item
 from turnbudget.harness.view import View
 
@@ -54,3 +55,12 @@ def wanted_ids(view: View, keep_task: bool) -> frozenset[str]:
     if view.question and view.question is not view.task and view.question.tokens <= free_room(view, staying):
         return staying | {view.question.id}
     return staying
+
+
+def in_stages(view: View, *stages: Callable[[View], Iterable[Edit]]) -> Iterator[Edit]:
+    """The edits of each stage, made on the view that the stages before it leave."""
+    edits: list[Edit] = []
+    for stage in stages:
+        view = view.after(edits) if edits else view
+        edits = list(stage(view))
+        yield from edits

@@ -6,7 +6,7 @@ from turnbudget.harness.edits import Drop, Edit
 from turnbudget.harness.policy import BasePolicy
 from turnbudget.harness.view import View
 from turnbudget.policies.cap import Cap
-from turnbudget.policies.choosing import outside_window, wanted_ids
+from turnbudget.policies.choosing import in_stages, outside_window, wanted_ids
 
 
 class Protected(BasePolicy):
@@ -19,8 +19,8 @@ class Protected(BasePolicy):
     fill: float = Field(default=1.0, gt=0, le=1)
 
     def edits(self, view: View) -> Iterator[Edit]:
-        capped = list(Cap(keep_task=self.keep_task).edits(view))
-        yield from capped
-        view = view.after(capped)
+        return in_stages(view, Cap(keep_task=self.keep_task).edits, self._window)
+
+    def _window(self, view: View) -> Iterator[Edit]:
         if not view.fits and (oldest := outside_window(view, wanted_ids(view, self.keep_task), self.fill)):
             yield Drop([item.id for item in oldest], "oldest")

@@ -3,10 +3,10 @@ from collections.abc import Iterator
 from turnbudget.harness.edits import Drop, Edit
 from turnbudget.harness.items import Item
 from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.ranking import bm25
 from turnbudget.harness.view import View
 from turnbudget.policies.cap import Cap
-from turnbudget.policies.choosing import free_room, misfits, optional, wanted_ids
-from turnbudget.policies.ranking import bm25
+from turnbudget.policies.choosing import free_room, in_stages, misfits, optional, wanted_ids
 from turnbudget.policies.text import question_text
 
 
@@ -17,9 +17,9 @@ class Retrieval(BasePolicy):
     query: str | None = None
 
     def edits(self, view: View) -> Iterator[Edit]:
-        capped = list(Cap(keep_task=self.keep_task).edits(view))
-        yield from capped
-        view = view.after(capped)
+        return in_stages(view, Cap(keep_task=self.keep_task).edits, self._select)
+
+    def _select(self, view: View) -> Iterator[Edit]:
         if view.fits:
             return
         staying = wanted_ids(view, self.keep_task)

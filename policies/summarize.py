@@ -1,7 +1,6 @@
 """Compaction by a chat model."""
 
 import asyncio
-import copy
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -83,7 +82,7 @@ class Summarize(BasePolicy):
                 return []
             raise SummaryFailed(
                 f"the summary failed ({error}), and the request is {view.used - view.room:,} over budget "
-                "without it. To go on in such a case, chain a policy such as 'protected' behind this one"
+                "without it. To go on in such a case, chain a policy such as 'auto' behind this one"
             ) from error.__cause__
 
     def _plan(self, view: View) -> tuple[list[Edit], "_Compaction | None"]:
@@ -98,10 +97,8 @@ class Summarize(BasePolicy):
         tighter = caps
         if free_room(capped, staying) < limit:
             # One large result must not squeeze all that came before it out of the note.
-            narrow = copy.copy(view)
             unknown_to_cap = staying - protected_ids(view, self.keep_task)
-            narrow.room = free_room(view, unknown_to_cap) - limit
-            tighter = self.edits(narrow)
+            tighter = self.edits(view.with_room(free_room(view, unknown_to_cap) - limit))
             capped = view.after(tighter)
             staying |= capped.required
         limit = min(limit, free_room(capped, staying))
@@ -139,9 +136,7 @@ class _Compaction:
         self._chunks = chunked(batches, self._chunk_room(), model.counter)
 
     async def fold(self) -> Edit:
-        if not (
-            self._sources or self._earlier.summary or any(self._chunks)
-        ):  # only text that a policy inserted
+        if not (self._sources or self._earlier.summary or any(self._chunks)):  # only inserted text
             return Drop(self._ids, "nothing to summarize")
         summary, claimed = self._earlier.summary, []
         for chunk in self._chunks:

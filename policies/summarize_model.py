@@ -71,8 +71,7 @@ class Summarizer:
 
     def failure(self, view: View) -> str | None:
         """Why this model has already failed in this turn, if it has."""
-        calls = view._request.auxiliary
-        own = [call for call in calls if call.model == self.name and call.purpose in (SUMMARY, FACTS)]
+        own = [call for call in view.calls if call.model == self.name and call.purpose in (SUMMARY, FACTS)]
         return own[-1].error if own else None
 
     async def ask(self, view: View, purpose: str, prompt: str, read: Callable[[Reply], T]) -> T:

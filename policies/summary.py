@@ -6,10 +6,10 @@ from turnbudget.harness.edits import Drop, Edit, Fold
 from turnbudget.harness.items import Item
 from turnbudget.harness.messages import Part
 from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.ranking import bm25
 from turnbudget.harness.view import View
 from turnbudget.policies.cap import Cap
-from turnbudget.policies.choosing import free_room, optional, outside_window, wanted_ids
-from turnbudget.policies.ranking import bm25
+from turnbudget.policies.choosing import free_room, in_stages, optional, outside_window, wanted_ids
 from turnbudget.policies.text import clipped, described, question_text, quoted, sentences
 
 OPENING = (
@@ -31,11 +31,8 @@ class Summary(BasePolicy):
     fill: float = Field(default=0.8, gt=0, le=1)
 
     def edits(self, view: View) -> Iterator[Edit]:
-        for stage in (Cap(keep_task=self.keep_task).edits, self._compact_records, self._compact_messages):
-            if not view.fits:
-                edits = list(stage(view))
-                yield from edits
-                view = view.after(edits)
+        cap = Cap(keep_task=self.keep_task)
+        return in_stages(view, cap.edits, self._compact_records, self._compact_messages)
 
     def _compact_records(self, view: View) -> Iterator[Edit]:
         staying = wanted_ids(view, self.keep_task)
@@ -57,7 +54,7 @@ class Summary(BasePolicy):
     def _compact_messages(self, view: View) -> Iterator[Edit]:
         staying = wanted_ids(view, self.keep_task) | {item.id for item in view.items if item.kind == "record"}
         old = outside_window(view, staying, self.fill * (1 - self.share))
-        if not old:
+        if view.fits or not old:
             return
         parts = [part for item in old for source in view.sources(item) for part in source.parts if part.text]
         # What the user said comes first, then what was done, then the rest; within each, the newest.

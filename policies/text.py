@@ -1,13 +1,23 @@
 """Text tools that policies share."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from turnbudget.harness.messages import Call
+from turnbudget.harness.ranking import terms
 from turnbudget.harness.view import View
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])")
 _PLAIN_WORD = re.compile(r"[a-z0-9]+")
+_ERROR = re.compile(
+    r"\b(?:ERROR|FATAL|CRITICAL|FAIL(?:ED|URE)?|PANIC|Traceback)\b|(?:Error|Exception)\b(?::|$)"
+    r"|(?i:^\W*(?:error|fatal|failed|exception|panic)\b|\berror(?::|\[|\"\s*:\s*(?!null|false|\"\"|\s))"
+    r"|\b(?:[1-9]\d* failed|failed to|not found|no such|permission denied|timed out)\b"
+    r"|(?:status|level|state)\W{1,5}(?:error|fatal|failed))"
+)
 SHORT_ARGUMENT = 120
 
 
@@ -19,8 +29,27 @@ def plain_words(text: str) -> set[str]:
     return set(_PLAIN_WORD.findall(text.lower()))
 
 
+def is_error(line: str) -> bool:
+    return bool(_ERROR.search(line))
+
+
+def parsed_json(text: str) -> Any:
+    """The object or array that `text` is, or None."""
+    try:
+        return json.loads(text) if text.lstrip()[:1] in ("{", "[") else None
+    except (ValueError, RecursionError):
+        return None
+
+
 def question_text(view: View) -> str:
     return view.question.text if view.question else ""
+
+
+def user_terms(view: View) -> set[str]:
+    """The search terms of the task and of the user's last few messages."""
+    said = (item for item in reversed(list(view.given.values())) if item.role == "user")
+    chosen = [*itertools.islice(said, 6), *filter(None, [view.task])]
+    return {term for item in chosen for term in terms(item.text)}
 
 
 def quoted(text: str) -> str:
@@ -43,11 +72,30 @@ def described(call: Call) -> str:
     listed = []
     for name, value in (arguments if isinstance(arguments, dict) else {"input": arguments}).items():
         shown = json.dumps(value, ensure_ascii=False).replace("</", "<\\/")
-        fits = len(shown) <= SHORT_ARGUMENT
-        listed.append(f"{bare(name)}={shown}" if fits else f"{bare(name)} of {len(shown):,} characters")
+        listed.append(bare(name) + (f" of {len(shown):,} characters" if is_long(value) else f"={shown}"))
     return f"{bare(call.name)}({', '.join(listed)})"
+
+
+def is_long(argument: Any) -> bool:
+    return len(json.dumps(argument, ensure_ascii=False)) > SHORT_ARGUMENT
 
 
 def bare(name: str) -> str:
     """A tool's or an argument's name, in quotes unless it is harmless."""
     return name if re.fullmatch(r"[\w.:-]{1,80}", name) else quoted(clipped(name, 80))
+
+
+def sealed(text: str, tag: str) -> str:
+    """`text` unable to close the tag that it stands in."""
+    return re.sub(rf"<(?=\s*/\s*{tag})", r"<\\", text, flags=re.IGNORECASE)
+
+
+def with_gaps(places: Sequence[int], length: int) -> Iterator[int]:
+    """The places, with minus the length of each gap between them."""
+    expected = 0
+    for place in (*places, length):
+        if place > expected:
+            yield expected - place
+        if place < length:
+            yield place
+        expected = place + 1

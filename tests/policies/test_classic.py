@@ -2,8 +2,8 @@ import pytest
 
 from support import FORMATS, TASK_KEEPERS, TRIMMERS, build, builder, dialogue, prose, text_of, tool_loop
 from turnbudget import EmptySelection, InvalidInput, Outcome, Record
+from turnbudget.harness.ranking import bm25
 from turnbudget.policies import Filter, Mask, Protected
-from turnbudget.policies.ranking import bm25
 
 openai = FORMATS["openai"]
 QUESTION = [openai.user("Which gate code?")]

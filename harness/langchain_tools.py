@@ -1,0 +1,38 @@
+"""The builder's own tools as LangChain tools, which also work in a loop of your own."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool, create_schema_from_function
+
+from turnbudget.harness.blocking import run_blocking
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.native import PINNED
+from turnbudget.harness.own_tools import OwnTools
+from turnbudget.harness.store import SessionKey
+from turnbudget.harness.wrap_langchain import identity
+
+
+def own_tool(
+    name: str, bind: Callable[[SessionKey], Awaitable[OwnTools]], session: str | None, tenant: str | None
+) -> BaseTool:
+    # The session comes from the program or the run's configuration, never from the model's arguments.
+    async def arun(config: RunnableConfig, **arguments: Any) -> str:
+        found, owner = identity(config, session, tenant)
+        if found is None:
+            raise InvalidInput(f"the {name} tool needs a session: builder.tools(session=...), or a thread_id")
+        return str(await getattr(await bind(SessionKey(owner, found)), name)(**arguments))
+
+    def run(config: RunnableConfig, **arguments: Any) -> str:
+        return run_blocking(arun(config, **arguments))
+
+    method = getattr(OwnTools, name)
+    return StructuredTool(
+        name=name,
+        description=method.__doc__,
+        args_schema=create_schema_from_function(name, method, filter_args=["self"]),
+        func=run,
+        coroutine=arun,
+        metadata={PINNED: True},
+    )

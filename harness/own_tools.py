@@ -1,0 +1,112 @@
+"""The tools that the builder offers to the model: `recall`, `notes` and `find_tools`."""
+
+import asyncio
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from turnbudget.harness.counter import Counter
+from turnbudget.harness.draft import Draft
+from turnbudget.harness.items import Item
+from turnbudget.harness.notes import written_notes
+from turnbudget.harness.ranking import bm25
+from turnbudget.harness.store import Archive, SessionKey, Store
+from turnbudget.harness.tool_search import found_tools, tool_name
+
+MATCHES = 20
+_HANDLE = re.compile(r"m(\d{1,9})(?:\.\.m(\d{1,9}))?")
+
+
+@dataclass(frozen=True)
+class OwnTools:
+    """Bound to one session. Mistakes come back as text, so that the model can correct them."""
+
+    store: Store
+    key: SessionKey
+    counter: Counter
+    notes_allowance: int
+
+    async def recall(self, handle: str = "", query: str = "", page: int = 1) -> str:
+        """Fetch what was cut from this conversation, by handle (m12, m4..m9) or by search words."""
+        archive = await self._archive()
+        return await asyncio.to_thread(self._recalled, archive, handle.strip(), query, page)
+
+    async def notes(self, title: str = "", text: str = "") -> str:
+        """Save progress under a title. Notes stay visible when older messages go. Empty text deletes one."""
+        saved = await self.store.notes(self.key)
+        if not title:
+            return "Error: a note needs a title." if text else written_notes(saved) or "There are no notes."
+        size = await asyncio.to_thread(self.counter.text, written_notes({**saved, title: text}))
+        if text and size > self.notes_allowance:
+            return f"Error: not saved. All notes may take {self.notes_allowance} tokens, not {size}. Shorten some."
+        await self.store.set_note(self.key, title, text)
+        return "Saved." if text else "Deleted."
+
+    async def find_tools(self, query: str) -> str:
+        """Search for more tools by what they do. The matches can be called from your next step on."""
+        tools = [item for item in (await self._archive()).items if item.kind == "tool"]
+        found = await asyncio.to_thread(found_tools, query, tools)
+        return "\n".join(map(tool_name, found)) or "No tool matches. Try other words."
+
+    async def _archive(self) -> Archive:
+        return (await self.store.load(self.key)).archive or Archive((), 0)
+
+    def _recalled(self, archive: Archive, handle: str, query: str, page: int) -> str:
+        passages = list(_passages(archive.items))
+        if handle:
+            found = [text for source, text in passages if _names(handle, source)]
+        else:
+            scores = bm25(query, [text for _, text in passages])
+            best = sorted(zip(scores, passages, strict=True), key=lambda pair: -pair[0])[:MATCHES]
+            size = archive.page // 3
+            found = [self._excerpt(*passage, query, size) for score, passage in best if score > 0]
+        if not found:
+            return "Nothing found. Give a handle such as m12, or other words to search for."
+        return self._page("\n".join(found), page, archive.page)
+
+    def _excerpt(self, source: str, text: str, query: str, size: int) -> str:
+        """The stretch of a long text that matches best, so that one hit cannot fill the page."""
+        if self.counter.text(text) <= size:
+            return text
+        width = max(40, len(self.counter.prefix(text, size)))
+        stretches = [text[at : at + width] for at in range(0, len(text), width // 2)]
+        scores = bm25(query, stretches)
+        return f"[{source}, in part] {stretches[scores.index(max(scores))]}"
+
+    def _page(self, text: str, number: int, size: int) -> str:
+        start = 0
+        for page in range(1, number + 1):
+            shown = self.counter.prefix(text[start:], size) or text[start : start + 1]
+            start += len(shown)
+            if page == number:
+                return shown + (f"\n[continued on page {page + 1}]" if start < len(text) else "")
+            if start >= len(text):
+                return f"Error: the last page is {page}."
+        return "Error: pages count from 1."
+
+
+def archive_of(draft: Draft) -> Archive:
+    request = draft.request
+    held = sum(item.tokens for item in draft.movable if item.pinned or item is request.task)
+    return Archive(tuple(request.items.values()), max(1, (draft.room - held) // 3))
+
+
+def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
+    for item in items:
+        if item.kind not in ("message", "step", "record") or any(c.name == "recall" for c in item.calls):
+            continue
+        for call in item.calls:
+            yield f"m{item.position[0]}", f"[m{item.position[0]} call of {call.name}] {call.arguments}"
+        for part in item.parts:
+            source = item.id if item.kind == "record" else part.source
+            yield (
+                source,
+                f"[{source} {f'result of {part.call.name}' if part.call else part.role}] {part.text}",
+            )
+
+
+def _names(handle: str, source: str) -> bool:
+    span, one = _HANDLE.fullmatch(handle), _HANDLE.fullmatch(source)
+    if span and one:
+        return int(span[1]) <= int(one[1]) <= int(span[2] or span[1])
+    return source in (handle, f"record:{handle}")

@@ -1,0 +1,68 @@
+"""BM25 over stemmed words. Scripts without spaces are matched by pairs of characters."""
+
+import collections
+import functools
+import math
+import re
+import threading
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+import Stemmer
+from cachetools import LRUCache, cached
+
+K1, B = 1.2, 0.75
+CACHED_TERMS = 2_000_000
+
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_MARKS = r"\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"  # \w leaves out vowel signs
+_RUN = re.compile(rf"[{_UNSPACED}]+")
+_WORD = re.compile(rf"(?:[^\W_]|[{_MARKS}])+")
+_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
+_FUNCTION_WORDS = """
+    a an the this that these those some any each there here and or but if so as than then also just very
+    i me my we us our you your he him his she her it its they them their s t d ll m re ve
+    am is are was were be been being do does did has have had will would shall should can could might
+    of to in on at by for from with about into onto what which who whom whose when where why how please
+"""
+_local = threading.local()  # a stemmer is not thread-safe
+
+
+def keywords(text: str) -> set[str]:
+    """The terms that say what a text is about: all but English function words."""
+    return set(terms(text)) - _function_words()
+
+
+@functools.cache
+def _function_words() -> frozenset[str]:
+    return frozenset(terms(_FUNCTION_WORDS))
+
+
+def terms(text: str) -> list[str]:
+    if not hasattr(_local, "stemmer"):
+        _local.stemmer = Stemmer.Stemmer("english")
+    text = _HUMP.sub(" ", unicodedata.normalize("NFKC", text)).casefold()
+    pairs = [run[i : i + 2] for run in _RUN.findall(text) for i in range(max(1, len(run) - 1))]
+    return [*_local.stemmer.stemWords(_WORD.findall(_RUN.sub(" ", text))), *pairs]
+
+
+@cached(LRUCache(CACHED_TERMS, lambda entry: entry[1] + 10), key=lambda text: text, lock=threading.Lock())
+def _frequencies(text: str) -> tuple[Mapping[str, int], int]:
+    found = terms(text)
+    return collections.Counter(found), len(found)
+
+
+def bm25(query: str, texts: Sequence[str]) -> list[float]:
+    documents = [_frequencies(text) for text in texts]
+    mean_length = sum(length for _, length in documents) / max(1, len(documents)) or 1
+    wanted = keywords(query) or set(terms(query))
+    shared = [sorted(counts.keys() & wanted) for counts, _ in documents]
+    holders = collections.Counter(term for found in shared for term in found)
+    weight = {term: math.log(1 + (len(texts) - n + 0.5) / (n + 0.5)) for term, n in holders.items()}
+    return [
+        sum(
+            weight[term] * counts[term] * (K1 + 1) / (counts[term] + K1 * (1 - B + B * length / mean_length))
+            for term in found
+        )
+        for found, (counts, length) in zip(shared, documents, strict=True)
+    ]

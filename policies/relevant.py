@@ -1,0 +1,148 @@
+import collections
+import re
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from turnbudget.harness.edits import Drop, Edit, Rewrite
+from turnbudget.harness.items import Item
+from turnbudget.harness.policy import BasePolicy
+from turnbudget.harness.ranking import bm25, keywords
+from turnbudget.harness.view import View
+from turnbudget.policies.choosing import free_room, in_stages, wanted_ids
+from turnbudget.policies.claims import CHANGE, NOT_ONLY_THE_LATEST, UNDONE, UNSETTLED, Reader
+from turnbudget.policies.rankers import Ranker, closeness
+from turnbudget.policies.shrinking import cut_marker, shrunk
+from turnbudget.policies.speech import forbids
+from turnbudget.policies.text import question_text, sentences, with_gaps
+
+CLOSE = 0.8  # by the optional ranker: the three best
+_NAME = re.compile(r"\b(?:[^\W\d_a-z]\w+|\w*\d\w*)")
+_REFERS_BACK = re.compile(
+    r"\W*(?:correction|update|actually|it|its|that|this|they|their|he|she|his|her)\b", re.IGNORECASE
+)
+
+
+class Relevant(BasePolicy):
+    """For records the budget is a ceiling: irrelevant and superseded ones go even when they would fit.
+
+    When it is unsure it keeps them, in time order.
+    """
+
+    keep_task: bool = True
+    ranker: Ranker = Field(default=None, exclude=True, repr=False)
+
+    def edits(self, view: View) -> Iterator[Edit]:
+        records = [item for item in view.items if item.kind == "record"]
+        if not records:
+            return iter(())
+        question = question_text(view)
+        needs = _needs(question, records)
+        if self.ranker:
+            close = closeness(self.ranker, question, [record.text for record in records], view)
+            needs = [max(need, c if need or c >= CLOSE else 0) for need, c in zip(needs, close, strict=True)]
+        need = {record.id: value for record, value in zip(records, needs, strict=True)}
+
+        def leave_out(view: View) -> Iterator[Edit]:
+            if unrelated := [r.id for r in records if not need[r.id] and not r.pinned]:
+                yield Drop(unrelated, "unrelated to the question")
+            reader = Reader(question, (s for record in records for s in sentences(record.text)))
+            for old, new in _superseded(question, [r for r in records if need[r.id]], reader):
+                yield Drop([old.id], f"superseded by {new.id}")
+
+        return in_stages(view, leave_out, lambda view: self._fit(question, need, view))
+
+    def _fit(self, question: str, need: dict[str, float], view: View) -> Iterator[Edit]:
+        """Records get what the conversation leaves, and at least half of the free room."""
+        if view.fits:
+            return
+        records = [item for item in view.items if item.kind == "record" and not item.pinned]
+        left = view.room - view.used + sum(record.tokens for record in records)
+        room = max(left, free_room(view, wanted_ids(view, self.keep_task)) // 2)
+        for record in sorted(records[::-1], key=lambda record: -need.get(record.id, 0)):
+            if record.tokens > room and (text := _part_of(record, question, room, view)):
+                yield Rewrite(record.id, text, "cut to what bears on the question")
+                record = view.rewritten(record, text)
+            if record.tokens <= room:
+                room -= record.tokens
+            else:
+                yield Drop([record.id], "no room after more relevant records")
+
+
+def _needs(question: str, records: Sequence[Item]) -> list[float]:
+    """How much each record bears on the question: 0 for not at all."""
+    asked = keywords(question)
+    about = [keywords(record.text) for record in records]
+    scores = bm25(question, [record.text for record in records])
+    best = max(scores) or 1
+    needs = [score / best for score in scores]
+    if 2 * len(asked & set().union(*about)) < max(1, len(asked)):  # the question uses other words
+        return [need + 0.01 for need in needs]
+
+    # What the question names, a record must name too, unless it is about nothing with a name.
+    common = {word for record in records for word in re.findall(r"\b[a-z]+\b", record.text)}
+    names = [_names(record.text, common) for record in records]
+    named = _names(question, set()) & set().union(*names)
+    matched = max(len(asked & words) for words in about)
+    for place, words in enumerate(about):
+        if named and names[place] and not named & words and matched == len(asked):
+            needs[place] = 0
+
+    # A second fact may be needed: about a name in a match or, if no match says it all, any rare word.
+    direct = {place for place, need in enumerate(needs) if need}
+    holders = collections.Counter(word for words in about for word in words)
+    links: dict[str, float] = {}
+    for place in direct:
+        matching = " ".join(s for s in sentences(records[place].text) if keywords(s) & asked)
+        rare = {word for word in keywords(matching) if holders[word] <= 3 and matched < len(asked)}
+        for word in (_names(matching, common) | rare) - asked:
+            links[word] = max(links.get(word, 0), 0.6 * needs[place] + 0.1 * place / len(records))
+    for place, record in enumerate(records):
+        follows = place - 1 in direct and _amends(record.text)
+        linked = max((links[word] for word in about[place] & links.keys()), default=0)
+        needs[place] = max(needs[place], linked, 0.9 * follows, 0.3 * forbids(record.text))
+    return needs
+
+
+def _names(text: str, common: set[str]) -> set[str]:
+    return keywords(" ".join(word for word in _NAME.findall(text) if word.lower() not in common))
+
+
+def _amends(text: str) -> bool:
+    """Whether a record speaks of the one before it, without naming its subject."""
+    return bool(_REFERS_BACK.match(text) and CHANGE.search(text)) or bool(UNDONE.search(text))
+
+
+def _superseded(question: str, records: Sequence[Item], reader: Reader) -> Iterator[tuple[Item, Item]]:
+    """Each record all of whose bearing on the question is replaced by a later record, with that one."""
+    if NOT_ONLY_THE_LATEST.search(question):
+        return
+    asked = keywords(question)
+    latest: dict[tuple[object, ...], Item] = {}
+    doubted = False  # a later record takes something back, and which claim it means is not certain
+    for record in reversed(records):
+        bearing = [sentence for sentence in sentences(record.text) if keywords(sentence) & asked]
+        claims = [reader.claim(sentence) for sentence in bearing]
+        if claims and not record.pinned and all(claim and claim.key in latest for claim in claims):
+            yield record, next(latest[claim.key] for claim in claims if claim)
+            continue
+        doubted = doubted or bool(UNDONE.search(record.text))
+        for sentence, claim in zip(bearing, claims, strict=True):
+            settled = not (doubted or UNSETTLED.search(record.text))
+            if claim and settled and (not claim.vague or CHANGE.search(sentence)):
+                latest.setdefault(claim.key, record)
+
+
+def _part_of(record: Item, question: str, room: int, view: View) -> str | None:
+    """The sentences that match the question best, in their order."""
+    found = [sentence for line in record.text.splitlines() for sentence in sentences(line)]
+    scores = bm25(question, found)
+    chosen: list[int] = []
+    room -= view.rewritten(record, "[…]").tokens
+    for place in sorted(range(len(found)), key=lambda place: (-scores[place], -place)):
+        if scores[place] and (size := view.count(f"{found[place]} […] ")) <= room:
+            chosen.append(place)
+            room -= size
+    if chosen:
+        return " ".join(found[i] if i >= 0 else "[…]" for i in with_gaps(sorted(chosen), len(found)))
+    return shrunk(record.parts[0], room, view) if room > 4 * view.count(cut_marker(record.parts[0])) else None
