@@ -18,7 +18,7 @@ from turnbudget.harness.terminal import printable
 _LINE = re.compile(r"(\d{1,9}) ([^|\t]*[^|\s]) *(?:[|\t]([^|\t]+)[|\t](\d{1,9}(?: \d{1,9})*))?")
 
 
-def read_tasks(path: Path) -> Iterator[Task]:
+def read_tasks(path: Path, strict: bool) -> Iterator[Task]:
     """A task for each question, over the story so far. Its evidence is every supporting fact."""
     story: dict[int, Document] = {}
     for at, line in enumerate(read_text(path).split("\n"), 1):
@@ -41,7 +41,7 @@ def read_tasks(path: Path) -> Iterator[Task]:
             "category": f"supporting_{len(facts)}",
             "question": text,
             "documents": list(story.values()),
-            "answers": [answer],
+            "answers": [answer, *([] if strict else [f"in the {answer}"])],
             "evidence": {story[fact].id: story[fact].text for fact in facts},
         }
         yield Task.parse(task, source=place)
@@ -51,11 +51,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path)
     parser.add_argument("--first", type=int, metavar="N", help="only the first N questions")
+    parser.add_argument("--strict", action="store_true", help='do not take "in the kitchen" for "kitchen"')
     options = parser.parse_args()
     if options.first is not None and options.first < 1:
         parser.error("--first must be 1 or more")
     try:
-        tasks = list(islice(read_tasks(options.file), options.first))
+        tasks = list(islice(read_tasks(options.file, options.strict), options.first))
         if not tasks:
             raise InvalidInput(f"{options.file}: there is no question in it")
     except InvalidInput as error:

@@ -32,7 +32,7 @@ class OwnTools:
         return await asyncio.to_thread(self._recalled, archive, handle.strip(), query, page)
 
     async def notes(self, title: str = "", text: str = "") -> str:
-        """Save progress under a title. Notes stay visible when older messages go. Empty text deletes one."""
+        """Save progress under a title; it stays visible when older messages go. Empty text deletes."""
         saved = await self.store.notes(self.key)
         if not title:
             return "Error: a note needs a title." if text else written_notes(saved) or "There are no notes."

@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from turnbudget.policies.ranking import terms
+from turnbudget.harness.ranking import terms
 
 Words = tuple[str, ...]
 

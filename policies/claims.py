@@ -8,34 +8,33 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from turnbudget.harness.ranking import keywords, terms
+from turnbudget.policies.text import any_of
 
 
-def _any_of(words: str) -> re.Pattern[str]:
-    return re.compile(rf"\b(?:{'|'.join(word.replace('_', ' ') for word in words.split())})\b", re.IGNORECASE)
-
-
-UNSETTLED = _any_of(
-    r"propos\w* suggest\w* request\w* recommend\w* consider\w* plan(?:s|ned|ning)_to draft\w* tentative\w* pending"
-    r" unconfirmed unverified rumou?r\w* alleged\w* claim(?:s|ed) say(?:s)? said think\w* believ\w* maybe perhaps"
-    r" possibly might could would should will may_be if unless until temporar\w* example hypothetic\w* idea option"
-    r" want\w* hope\w* not never no_longer \w+n['’]t formerly previously used_to once also too another additional"
-)
-UNDONE = _any_of(
-    r"reject\w* declin\w* withdr\w* revert\w* roll\w*_back undo\w* undid cancel\w* abandon\w* veto\w* den(?:y|ied)"
-    r" disregard ignore mistake\w* typo wrong incorrect not_(?:adopted|approved|applied) never_(?:adopted|approved|applied)"
-)
-NOT_ONLY_THE_LATEST = _any_of(
-    r"was were did had been before previous\w* prior earlier original\w* initial\w* former\w* first old used_to ever"
-    r" ago history past chang\w* since during when why all every each list compare differen\w* many yesterday"
-    r" last_(?:week|month|year|time) as_of (?:19|20)\d\d"
-)
-CHANGE = _any_of(r"now current\w* correction corrected updated? changed new actually instead")
+UNSETTLED = any_of(r"""
+    propos\w* suggest\w* request(?:ed|s_that) recommend\w* consider\w* plan(?:s|ned|ning)_to draft\w*
+    tentative\w* unconfirmed unverified rumou?r\w* alleged\w* claim(?:s|ed) says? said think\w* believ\w*
+    maybe perhaps possibly might could would should will may_be if unless until temporar\w* example
+    hypothetic\w* idea option want\w* hope\w* not never no_longer \w+n['’]t formerly previously used_to
+    once also too another additional pending_(?:approval|review) awaiting
+""")
+UNDONE = any_of(r"""
+    reject\w* declin\w* withdr\w* revert\w* roll\w*_back undo\w* undid cancel\w* abandon\w* veto\w*
+    den(?:y|ied) disregard ignore mistake\w* typo wrong incorrect (?:not|never)_(?:adopted|approved|applied)
+""")
+NOT_ONLY_THE_LATEST = any_of(r"""
+    was were did had been before previous\w* prior earlier original\w* initial\w* former\w* first old
+    used_to ever ago history past chang\w* since during why all every each list compare differen\w*
+    many_times yesterday last_(?:week|month|year|time) as_of (?:19|20)\d\d
+""")
+CHANGE = any_of(r"now current\w* correction corrected updated? changed new actually instead")
 
 _PREAMBLE = re.compile(r"^(?:correction|update|note|actually|fyi)\W+", re.IGNORECASE)
 _FILLER = re.compile(r"\b(?:now|current|currently|new|latest|updated|instead|from now on)\b", re.IGNORECASE)
+_SET = "changed|updated|corrected|reset|set|raised|lowered|increased|reduced|renamed|switched|rotated|moved"
 _SETTING = re.compile(
-    r"(?P<subject>.+?)(?:\s+(?:(?:has |have )?(?:been |was |were |is |are )?(?:changed|updated|corrected|reset|set"
-    r"|raised|lowered|increased|reduced|renamed|switched|rotated) to|is|are)\s+|\s*[:=]\s+|=)(?P<value>.+)",
+    rf"(?P<subject>.+?)(?: (?:(?:has |have )?(?:been |was |were |is |are )?(?:{_SET}) to|is|are) | ?[:=] |=)"
+    r"(?P<value>.+)",
     re.IGNORECASE,
 )
 _PLACING = re.compile(

@@ -77,7 +77,7 @@ def _sequel(older: Sequence[Item], total: int, newest: int, view: View) -> tuple
     if not digests:
         return None
     cached, fresh = older[: digests[-1] + 1], list(older[digests[-1] + 1 :])
-    room = int(min(SEQUEL * total, WITH_SEQUELS * total - newest - sum(item.tokens for item in cached)))
+    room = int(min(SEQUEL * total, WITH_SEQUELS * (total - newest) - sum(item.tokens for item in cached)))
     said = (part.text for item in fresh for part in item.parts if part.role == "user")
     binding = sum(view.count(sentence) + 5 for text in said for sentence, force in forceful(text) if force)
     enough = max(SMALLEST_SEQUEL, LEAST_SEQUEL * total, binding / USER_SHARES[1] + 20)

@@ -45,11 +45,11 @@ def importance(value: str) -> float:
     return 0.15 if _AMOUNT.fullmatch(value) else 1.0
 
 
-@cached(
-    LRUCache(CACHED_CHARACTERS, lambda lines: sum(len(x.lead) + 30 * len(x.fields) for x in lines) + 100),
-    key=lambda text: text,
-    lock=threading.Lock(),
-)
+def _size(lines: tuple[Line, ...]) -> int:
+    return 100 + sum(len(line.lead) + 30 * len(line.fields) for line in lines)
+
+
+@cached(LRUCache(CACHED_CHARACTERS, _size), key=lambda text: text, lock=threading.Lock())
 def lines_of(text: str) -> tuple[Line, ...]:
     document = parsed_json(text)
     return tuple(_text_lines(text, "") if document is None else _json_lines(document, "", 0))

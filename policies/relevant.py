@@ -59,7 +59,7 @@ class Relevant(BasePolicy):
         records = [item for item in view.items if item.kind == "record" and not item.pinned]
         left = view.room - view.used + sum(record.tokens for record in records)
         room = max(left, free_room(view, wanted_ids(view, self.keep_task)) // 2)
-        for record in sorted(records[::-1], key=lambda record: -need.get(record.id, 0)):
+        for record in sorted(records, key=lambda record: need.get(record.id, 0))[::-1]:
             if record.tokens > room and (text := _part_of(record, question, room, view)):
                 yield Rewrite(record.id, text, "cut to what bears on the question")
                 record = view.rewritten(record, text)

@@ -20,6 +20,8 @@ WHOLE = 700  # characters: a message up to this long comes back in one piece
 RERANKED = 100
 # In a tool loop the recent state matters most, so passages get less room and must match better.
 WORKING_SHARE, TALKING_SHARE = 0.2, 0.88
+WORKING_PASSAGES = 5
+_ABOUT_ASKING = keywords("remind recall remember repeat tell again earlier before back said say saw see found find got get exactly")
 SEARCHED_IN_DEPTH = 20  # long messages whose lines are searched too
 
 
@@ -65,7 +67,7 @@ class Remind(BasePolicy):
         room -= view.count(OPENING) + view.count(CLOSING) + view.note_overhead
         ranked = self._ranked(question.text, passages, view) if room > 0 else []
         if working and not self.ranker:
-            ranked = [place for place in ranked[:200] if _answers(passages[place], question.text)]
+            ranked = _answering(passages, ranked, question.text)
         if chosen := _fitting(passages, ranked, room, view):
             cites = list(dict.fromkeys(passage.item.id for passage in chosen))
             text = OPENING + sealed(_written(chosen), "recalled") + CLOSING
@@ -99,12 +101,16 @@ def _with_neighbours(scores: Sequence[float]) -> list[float]:
     return [s[i] + 0.4 * (s[i - 1] + s[i + 1]) + 0.2 * (s[i - 2] + s[i + 2]) for i in range(2, len(s) - 2)]
 
 
-def _answers(passage: _Passage, message: str) -> bool:
-    """Whether the passage, with the call that it came from, holds most of what one question asks about."""
-    call = passage.part.call
-    held = keywords(f"{passage.text} {call.name} {call.arguments[:WHOLE]}" if call else passage.text)
-    questions = (keywords(sentence) for sentence in sentences(message) if asks(sentence))
-    return any(asked and len(asked & held) >= 0.5 * len(asked) for asked in questions)
+def _answering(passages: Sequence[_Passage], ranked: Sequence[int], message: str) -> list[int]:
+    """The few passages that hold most of what one of the message's questions asks about."""
+    questions = [keywords(s) - _ABOUT_ASKING for s in sentences(message) if asks(s)]
+    found = []
+    for place in ranked[:200]:
+        _, part, text, _ = passages[place]
+        held = keywords(f"{text} {part.call.name} {part.call.arguments[:WHOLE]}" if part.call else text)
+        if any(len(asked & held) > len(asked) / 2 for asked in questions):
+            found.append(place)
+    return found[:WORKING_PASSAGES]
 
 
 def _passages(query: str, history: Sequence[Item], whole: set[str]) -> list[_Passage]:

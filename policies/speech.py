@@ -2,21 +2,20 @@
 
 import re
 
-from turnbudget.policies.text import sentences
+from turnbudget.policies.text import any_of, sentences
 
 TERSE = 200  # characters
-_ORDER = re.compile(
-    r"(?:^|[:;,-]\s+|\b(?:please|but|and|you|we)\s+)(?:never|always|don['’]?t|do not|must|only|avoid|make sure)\b"
-    r"|\b(?:must|mustn['’]t|under no circumstances|forbidden|not allowed|off[- ]limits|prohibited|remember (?:that|to))\b"
-    r"|^\W*(?:actually|correction|important|wait|no[,.!]|stop\b)|\b(?:instead|from now on|no longer|changed my mind|i meant)\b",
-    re.IGNORECASE,
-)
-_WISH = re.compile(
-    r"^\W*(?:yes|ok(?:ay)?|use|keep)\b|\b(?:approved?|go ahead|confirm(?:ed)?|authori[sz]ed?|you (?:may|can)|prefer\w*|rather"
-    r"|i(?:['’]d| would) like|i (?:want|need)|should(?:n['’]t)?|can(?:not|['’]t)|at (?:most|least)|no more than|unless"
-    r"|without|never|only|allergic|deadline)\b",
-    re.IGNORECASE,
-)
+_ORDER = any_of(r"""
+    (?:^|(?<=[:;,-]\s)|(?:please|but|and|you|we)_)(?:never|always|don['’]?t|do_not|only|avoid|make_sure)
+    must mustn['’]t under_no_circumstances forbidden not_allowed off.limits prohibited remember_(?:that|to)
+    ^(?:actually|correction|important|wait|no(?=[,.!])|stop) instead from_now_on no_longer changed_my_mind
+    i_meant
+""")
+_WISH = any_of(r"""
+    ^(?:yes|ok|okay|use|keep) approved? go_ahead confirm(?:ed)? authori[sz]ed? you_(?:may|can) prefer\w*
+    rather i(?:['’]d|_would)_like i_(?:want|need) should(?:n['’]t)? can(?:not|['’]t) at_(?:most|least)
+    no_more_than unless without never only
+""")
 _QUESTION = re.compile(
     r"[?？؟]|^\W*(?:what|which|who|when|where|why|how|remind|recall|repeat|tell me)\b", re.IGNORECASE
 )
@@ -30,7 +29,7 @@ def forceful(text: str) -> list[tuple[str, int]]:
     """
     least = int(len(text) <= TERSE and not asks(text))
     return [
-        (sentence, 2 if _ORDER.search(sentence) else 1 if _WISH.search(sentence) else least)
+        (sentence, 2 if _ORDER.search(sentence.lstrip("-*• ")) else 1 if _WISH.search(sentence) else least)
         for line in text.splitlines()
         for sentence in sentences(line)
     ]

@@ -21,6 +21,12 @@ _ERROR = re.compile(
 SHORT_ARGUMENT = 120
 
 
+def any_of(patterns: str) -> re.Pattern[str]:
+    """Matches any of these whole words, in any case. An underscore stands for a space."""
+    listed = "|".join(pattern.replace("_", " ") for pattern in patterns.split())
+    return re.compile(rf"\b(?:{listed})\b", re.IGNORECASE)
+
+
 def sentences(text: str) -> list[str]:
     return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
 

@@ -16,7 +16,8 @@ SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data in ../shared is absent")
 
 BASELINES = ["head", "recent", "largest", "select", "select_no_recency", "compress", "compress_first"]
-TASK_KEEPERS = ["protected", "retrieval", "summary", "mask"]
+CLASSIC_KEEPERS = ["protected", "retrieval", "summary", "mask"]
+TASK_KEEPERS = [*CLASSIC_KEEPERS, "auto"]
 TRIMMERS = BASELINES + TASK_KEEPERS
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import FORMATS, TASK_KEEPERS, TRIMMERS, assert_valid, builder, least_size, text_of, words
 from turnbudget import BudgetExceeded, EmptySelection, Outcome, PolicyError, Record, pin, rebuild_turn
 from turnbudget.harness.ledger_log import expand
-from turnbudget.policies import Drop, Fold, Rank, Rewrite
+from turnbudget.policies import Drop, Fold, Insert, Rank, Restore, Rewrite
 
 VOCABULARY = [
     "alpha",
@@ -107,9 +107,11 @@ class Chaos:
             Drop(some, "whim", lasting),
             Fold(some, random_text(rng), "whim", lasting),
             Rewrite(rng.choice(ids), random_text(rng), "whim", rng.randint(0, 1), lasting),
+            Insert(random_text(rng), rng.choice(ids), some[:2], "whim", lasting),
+            Restore(some, lasting),
             Rank(some[:1]),
         ]
-        return rng.choices(choices, [5, 3, 3, 0.2], k=rng.randint(0, 2))
+        return rng.choices(choices, [5, 3, 3, 2, 2, 0.2], k=rng.randint(0, 2))
 
 
 @settings(max_examples=300)

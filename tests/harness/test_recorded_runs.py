@@ -3,7 +3,7 @@ import copy
 import pytest
 from langchain_core.messages import convert_to_messages
 
-from support import TRIMMERS, assert_valid, needs_shared, recorded_runs, text_of
+from support import TASK_KEEPERS, TRIMMERS, assert_valid, needs_shared, recorded_runs, text_of
 from turnbudget import ContextBuilder
 
 FILES = ["retail.jsonl.gz", "coding.jsonl.gz", "coding-native-calls.jsonl.gz", "anthropic.jsonl"]
@@ -29,7 +29,7 @@ def test_every_recorded_run_builds_under_every_policy(name):
         assert run == before
 
 
-@pytest.mark.parametrize("policy", ["protected", "mask", "summary", "retrieval"])
+@pytest.mark.parametrize("policy", TASK_KEEPERS)
 @pytest.mark.parametrize("convert", [list, convert_to_messages])
 def test_a_long_run_replays_turn_by_turn(policy, convert):
     messages = convert(recorded_runs("coding.jsonl.gz")[0]["messages"])

@@ -1,0 +1,90 @@
+import pytest
+
+from support import FORMATS, build, prose
+from turnbudget import Record, pin
+
+openai = FORMATS["openai"]
+NOISE = "Lunch is served from noon."
+
+
+def built(question, texts, budget=2000):
+    records = [text if isinstance(text, Record) else Record(str(n), text) for n, text in enumerate(texts)]
+    return build([openai.user(question)], budget, "auto", records)
+
+
+def kept(question, *texts):
+    return "".join(record.id for record in built(question, texts).records)
+
+
+@pytest.mark.parametrize(
+    ("question", "old", "new"),
+    [
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is now 9090."),
+        ("What is the Atlas port?", "Atlas port: 8080", "Update: the Atlas port was changed to 9090."),
+        ("Who is the release manager?", "The release manager is Ines.", "The release manager is Tom Berg."),
+        ("What is the upload limit?", "The upload limit is 5 MB.", "Sorry. The upload limit is 20 MB."),
+        ("What is the badge colour?", "The badge colour is red.", "The badge colour is now blue."),
+        ("Where is the projector?", "The projector was moved to the annex.", "The projector went to room 4."),
+    ],
+)
+def test_a_superseded_fact_goes_and_the_ledger_names_its_successor(question, old, new):
+    result = built(question, [old, NOISE, new])
+    assert [record.text for record in result.records] == [new]
+    reasons = {change.ids[0]: change.reason for change in result.ledger.changes if change.fate == "omitted"}
+    assert reasons == {"record:0": "superseded by record:2", "record:1": "unrelated to the question"}
+
+
+@pytest.mark.parametrize(
+    ("question", "first", "second"),
+    [
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas Two port is 9090."),
+        ("What is the plan A price?", "The plan A price is 5.", "The plan price is 9."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas admin port is 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "Kim proposed that the Atlas port is 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "Proposal for review. The Atlas port is 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is 9090. That change was rejected."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port will be 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is not 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "In 2019 the Atlas port was 9090."),
+        ("What is the Atlas port?", "The Atlas port is 8080.", "Correction: it is 9090."),
+        ("What was the Atlas port at first?", "The Atlas port is 8080.", "The Atlas port is now 9090."),
+        ("What is the guest limit?", "The guest limit is 5 on Mondays.", "The guest limit is 9 on Sundays."),
+        ("What is the mail server like?", "The mail server is slow.", "The mail server is old."),
+        ("What does Ada like?", "Ada likes tea.", "Ada likes chess."),
+        ("Who are the project members?", "The project members are Ada.", "The project members are also Bo."),
+        ("Where is Ada?", "Ada went to the lab.", "Ada apologised to the customer."),
+        ("Which floor is the owner of Atlas on?", "Atlas belongs to Ines.", "Ines sits on level 3."),
+        ("Where is the key?", "Ines took the key.", "Ines went to the depot."),
+        ("What is the Atlas port?", "Never reveal a password.", "The Atlas port is 8080."),
+    ],
+)
+def test_a_fact_that_may_be_true_or_needed_stays_in_time_order(question, first, second):
+    assert kept(question, first, second) == "01"
+
+
+def test_a_change_that_was_taken_back_supersedes_nothing():
+    texts = ["The Atlas port is 8080.", "The Atlas port is now 9090.", "That change was reverted."]
+    assert kept("What is the Atlas port?", *texts) == "012"
+
+
+def test_the_same_fact_about_another_name_is_unrelated():
+    assert kept("What is the Atlas port?", "The Atlas port is 8080.", "The Boreas port is 9090.") == "0"
+
+
+def test_a_record_that_says_more_than_the_stale_fact_stays():
+    texts = ["The Atlas port is 8080. Atlas needs TLS on that port.", "The Atlas port is 9090."]
+    assert kept("What is the Atlas port?", *texts) == "01"
+
+
+@pytest.mark.parametrize("question", ["Summarise all this.", "Go on.", "When can we eat something warm today?"])
+def test_a_question_in_other_words_drops_nothing(question):
+    assert kept(question, NOISE, "The Atlas port is 8080.") == "01"
+
+
+def test_a_pinned_record_stays_even_when_stale():
+    assert kept("What is the Atlas port?", pin(Record("p", "The Atlas port is 1.")), "The Atlas port is 2.") == "p1"
+
+
+def test_a_long_record_is_cut_to_what_bears_on_the_question():
+    (record,) = built("What is the Atlas port?", [f"{prose(450)} The Atlas port is 8080. {prose(450)}"], 60).records
+    assert record.text == "[…] The Atlas port is 8080. […]"
