@@ -18,7 +18,9 @@ def read(path: Path) -> list[dict]:
 def measure(queries: Path, answers: Path, allowance: int = 2000) -> dict[str, float]:
     cases = read(queries)
     right = {answer["id"]: set(answer["ground_truth"][0]) for answer in read(answers)}
-    pool = {tool["name"]: {"type": "function", "function": tool} for case in cases for tool in case["function"]}
+    pool = {
+        tool["name"]: {"type": "function", "function": tool} for case in cases for tool in case["function"]
+    }
     builder = ContextBuilder(10**6, Auto(tool_allowance=allowance), counter="gpt-4o")
     held = sizes = 0
     for case in cases:

@@ -64,6 +64,10 @@ def account(
         if log.notes
         else Outcome.FITS
     )
+    entered = (i for i in present if i.kind == "tool" and since.fates.get(i.id) != KEPT)
+    entry.tool_sizes = {item.parts[0].source: item.tokens for item in entered}
+    fresh = request.transcript.messages[0 if since.turn is None else since.history[0] :]
+    entry.called = sorted({call.name for message in fresh for call in message.calls})
     entry.prefix = _prefix(rendered, since)
     if texts:
         changed = (i for i, fate in fates.items() if since.fates.get(i) != fate)

@@ -1,28 +1,33 @@
-"""The builder: one turn, from the caller's history to a request that fits and its ledger entry."""
+"""The builder: its settings, and the ways to put it in front of a model."""
 
 import asyncio
+import copy
+import functools
+import inspect
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from turnbudget.harness import accounting
 from turnbudget.harness.blocking import run_blocking
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.counters import counter_loader
-from turnbudget.harness.errors import BudgetExceeded, InvalidInput, ObligationLost
-from turnbudget.harness.fitting import Fitted, fit
-from turnbudget.harness.ledger import LedgerEntry, Outcome
+from turnbudget.harness.delegation import Brief, Subtask, opening
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.ledger import LedgerEntry, Spend
 from turnbudget.harness.ledger_log import LedgerWriter
-from turnbudget.harness.own_tools import OwnTools, archive_of
+from turnbudget.harness.limits import ANY_MODEL, Limits, Meter, Prices
+from turnbudget.harness.own_tools import OwnTools
+from turnbudget.harness.pipeline import Pipeline
 from turnbudget.harness.policy import Policy, label, resolve
 from turnbudget.harness.records import PROMPT_TEMPLATE, RECORD_TEMPLATE, Templates
-from turnbudget.harness.request import Given, Request, Settings
-from turnbudget.harness.rules import NO_RULES, RuleQuery, RuleSource
+from turnbudget.harness.request import Given, Settings
+from turnbudget.harness.rules import RuleSource
 from turnbudget.harness.sessions import SessionCache
-from turnbudget.harness.store import MemoryStore, SessionKey, SessionState, Store
-from turnbudget.harness.turn import Built, Turn
+from turnbudget.harness.store import SessionKey, open_store
+from turnbudget.harness.turn import Built
 from turnbudget.harness.wrap_function import wrap_function
 
 if TYPE_CHECKING:
@@ -31,7 +36,8 @@ if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
 R = TypeVar("R")
-NOTES_SHARE = 0.2  # of the budget
+Name = str | None
+Work = Callable[["ContextBuilder", list[dict[str, Any]]], Any]
 
 
 class ContextBuilder:
@@ -44,41 +50,64 @@ class ContextBuilder:
         *,
         counter: Any = "estimate",
         reserve: int = 0,
+        compact_at: float | None = 1.0,
         playbook: RuleSource | None = None,
+        store: str | None = None,
+        expire_after: float | None = None,
+        stateless_on_outage: bool = False,
+        limits: Limits | None = None,
+        prices: Prices | Mapping[str, Prices] | None = None,
         ledger: str | os.PathLike[str] | None = None,
         ledger_text: bool = False,
+        on_turn: Callable[[LedgerEntry], object] | None = None,
         prompt_template: str = PROMPT_TEMPLATE,
         record_template: str = RECORD_TEMPLATE,
         allow_lost_obligations: bool = False,
         keep_thinking: bool = False,
+        cache_markers: bool = False,
         recall: bool = False,
         notes: bool = False,
         find_tools: bool = False,
     ) -> None:
-        if type(budget) is not int or budget < 1:
-            raise InvalidInput(f"give a budget: a whole number of tokens above 0, not {budget!r}")
-        if type(reserve) is not int or not 0 <= reserve < budget:
-            raise InvalidInput(f"reserve must be a whole number from 0 to below the budget, not {reserve!r}")
+        whole, share = "a whole number", "a share of the budget above 0 and up to 1, or None for off"
+        _require("budget", budget, f"{whole} above 0", budget is None or (type(budget) is int and budget > 0))
+        valid = type(reserve) is int and 0 <= reserve < (budget or reserve + 1)
+        _require("reserve", reserve, f"{whole} from 0 to below the budget", valid)
+        _require(
+            "compact_at", compact_at, share, compact_at is None or (_positive(compact_at) and compact_at <= 1)
+        )
+        _require("expire_after", expire_after, "seconds", expire_after is None or _positive(expire_after))
+        _require(
+            "playbook", playbook, "a Playbook, as in Playbook(path)", isinstance(playbook, RuleSource | None)
+        )
+        _require("limits", limits, "a Limits", isinstance(limits, Limits | None))
+        _require("on_turn", on_turn, "a function", on_turn is None or callable(on_turn))
+        priced = {ANY_MODEL: prices} if isinstance(prices, Prices) else prices or {}
+        valid = isinstance(priced, Mapping) and all(isinstance(each, Prices) for each in priced.values())
+        _require("prices", prices, "a Prices, or one for each model's name", valid)
+        if limits and limits.cost is not None and not priced:
+            raise InvalidInput("a limit on cost needs prices")
         if policy is None:
-            raise InvalidInput("give a policy, such as 'protected': what gets dropped is your decision")
-        if not isinstance(playbook, RuleSource | None):
-            raise InvalidInput(
-                f"playbook must be a Playbook, as in Playbook(path), not {type(playbook).__name__}"
-            )
-        self._playbook = playbook
+            raise InvalidInput("give a policy, such as 'auto': what gets dropped is your decision")
+        policies, opened = resolve(policy), open_store(store, expire_after)
+        templates = Templates(prompt_template, record_template)
         offered = {"recall": recall, "notes": notes, "find_tools": find_tools}
-        self._own_tools = [name for name, wanted in offered.items() if wanted]
-        self._settings = Settings(budget, reserve, Templates(prompt_template, record_template), keep_thinking)
-        self._policies = resolve(policy)
-        self._label = "+".join(map(label, self._policies))
-        self._load_counter = counter_loader(counter)
-        self._counter: Counter | None = None
-        self._store: Store = MemoryStore()
-        self._writer = LedgerWriter(ledger)
-        self._ledger_text = ledger_text
-        self._allow_lost_obligations = allow_lost_obligations
-        self._lock = threading.Lock()
-        self._cache = SessionCache()
+        self._pipeline = Pipeline(
+            settings=Settings(budget or 0, reserve, templates, keep_thinking, cache_markers),
+            policies=policies,
+            label="+".join(map(label, policies)),
+            threshold=compact_at,
+            counter=_once(counter_loader(counter)),
+            playbook=playbook,
+            own_tools=[name for name, wanted in offered.items() if wanted],
+            store=opened,
+            stateless_on_outage=stateless_on_outage,
+            meter=Meter(opened, limits, priced),
+            cache=SessionCache(),
+            write=functools.partial(_write, LedgerWriter(ledger), on_turn),
+            ledger_text=ledger_text,
+            allow_lost_obligations=allow_lost_obligations,
+        )
 
     async def build(
         self,
@@ -86,14 +115,17 @@ class ContextBuilder:
         tools: Sequence[Any] | None = None,
         system: Any = None,
         records: Iterable[Any] | None = None,
-        session: str | None = None,
-        tenant: str | None = None,
-        scope: str | None = None,
+        session: Name = None,
+        tenant: Name = None,
+        scope: Name = None,
+        *,
+        compact: bool | None = None,
     ) -> Built:
         """The request to send. With a `session`, earlier edits are replayed so that the prefix holds."""
-        async with await self._begin(
-            Given(messages, tools, system, records, scope=scope), session, tenant
-        ) as turn:
+        given = Given(
+            messages, tools, system, records, scope=scope, session=session, tenant=tenant, compact=compact
+        )
+        async with await self._pipeline.begin(given) as turn:
             return turn.built
 
     def build_sync(
@@ -102,146 +134,130 @@ class ContextBuilder:
         tools: Sequence[Any] | None = None,
         system: Any = None,
         records: Iterable[Any] | None = None,
-        session: str | None = None,
-        tenant: str | None = None,
-        scope: str | None = None,
+        session: Name = None,
+        tenant: Name = None,
+        scope: Name = None,
+        *,
+        compact: bool | None = None,
     ) -> Built:
-        return run_blocking(self.build(messages, tools, system, records, session, tenant, scope))
+        return run_blocking(
+            self.build(messages, tools, system, records, session, tenant, scope, compact=compact)
+        )
 
     @overload
     def wrap(
-        self,
-        model: "Runnable[Any, Any]",
-        *,
-        session: str | None = None,
-        tenant: str | None = None,
-        scope: str | None = None,
+        self, model: "Runnable[Any, Any]", *, session: Name = None, tenant: Name = None, scope: Name = None
     ) -> "BaseChatModel": ...
 
     @overload
     def wrap(
-        self,
-        model: Callable[..., R],
-        *,
-        session: str | None = None,
-        tenant: str | None = None,
-        scope: str | None = None,
+        self, model: Callable[..., R], *, session: Name = None, tenant: Name = None, scope: Name = None
     ) -> Callable[..., R]: ...
 
-    def wrap(
-        self, model: Any, *, session: str | None = None, tenant: str | None = None, scope: str | None = None
-    ) -> Any:
-        """`model` with each request built first. A call may also give these options, and `records`."""
+    @overload
+    def wrap(self, model: R, *, session: Name = None, tenant: Name = None, scope: Name = None) -> R: ...
+
+    def wrap(self, model: Any, *, session: Name = None, tenant: Name = None, scope: Name = None) -> Any:
+        """`model` with each request built first. A call may also give these, `records` and `compact`."""
+        begin, options = self._pipeline.begin, {"session": session, "tenant": tenant, "scope": scope}
         if hasattr(model, "ainvoke"):
             from turnbudget.harness.wrap_langchain import BudgetedModel  # slow to import
 
-            named: dict[str, Any] = {"session": session, "tenant": tenant, "scope": scope}
             return BudgetedModel(
-                model=model, begin=self._begin, profile=getattr(model, "profile", None), **named
+                model=model, begin=begin, options=options, profile=getattr(model, "profile", None)
             )
         if callable(model):
-            return wrap_function(model, self._begin, session, tenant, scope)
-        raise InvalidInput(f"cannot wrap a {type(model).__name__}; give a LangChain chat model or a function")
+            return wrap_function(model, begin, options)
+        packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+        for adapter in entry_points(group="turnbudget.clients"):
+            if adapter.name in packages:
+                return adapter.load()(model, begin, options)
+        raise InvalidInput(
+            f"cannot wrap a {type(model).__name__}; "
+            "give a LangChain chat model, an OpenAI or Anthropic client, or a function"
+        )
 
-    def tools(self, session: str | None = None, tenant: str | None = None) -> list["BaseTool"]:
+    def tools(self, session: Name = None, tenant: Name = None) -> list["BaseTool"]:
         """The opted-in `recall`, `notes` and `find_tools`, to offer and run along with your own tools."""
         from turnbudget.harness.langchain_tools import own_tool  # slow to import
 
+        pipeline = self._pipeline
+        tenant, session = pipeline.fixed_key or (tenant, session)
+
         async def bind(key: SessionKey) -> OwnTools:
-            allowance = int(NOTES_SHARE * (self._settings.budget - self._settings.reserve))
-            return OwnTools(self._store, key, await asyncio.to_thread(self._loaded_counter), allowance)
+            room = max(0, pipeline.settings.budget - pipeline.settings.reserve)
+            counter = await asyncio.to_thread(pipeline.counter)
+            return OwnTools(pipeline.store, pipeline.fixed_key or key, counter, room)
 
-        return [own_tool(name, bind, session, tenant) for name in self._own_tools]
+        return [own_tool(name, bind, session, tenant) for name in pipeline.own_tools]
 
-    async def _begin(self, given: Given, session: str | None, tenant: str | None) -> Turn:
-        """One turn up to the model call. All that can fail comes before the commit."""
-        session, tenant = (None if name is None else str(name) for name in (session, tenant))
-        key = None if session is None else SessionKey(tenant, session)
-        entry = LedgerEntry(session=session, tenant=tenant, policy=self._label, budget=self._settings.budget)
-        turn = Turn(entry, self._writer)
+    async def delegate(
+        self, brief: Brief, work: Work, *, budget: int, result_tokens: int, session: str, tenant: Name = None
+    ) -> str:
+        """Runs `work(builder, messages)` on the brief alone, and returns its answer within `result_tokens`.
+
+        `work` may be sync or async. It makes its model calls through the builder that it is given.
+        """
+        _require("brief", brief, "a Brief", isinstance(brief, Brief))
+        subtask, child = (
+            Subtask(self._pipeline, _key(session, tenant), budget, result_tokens),
+            copy.copy(self),
+        )
+        child._pipeline, failure = subtask.pipeline, None
         try:
-            given = _snapshot(given)
-            last = await self._store.load(key) if key else SessionState()
-            notes = await self._store.notes(key) if key and "notes" in self._own_tools else {}
-            request, last = await asyncio.to_thread(self._read, given, key, last, notes, entry)
-            fitted = await fit(request, self._policies, last)
-            state = await asyncio.to_thread(self._account, request, fitted, last, turn)
+            result = await asyncio.to_thread(work, child, opening(brief, result_tokens))
+            result = await result if inspect.isawaitable(result) else result
+            return await asyncio.to_thread(subtask.condensed, result)
         except BaseException as error:
-            if isinstance(error, BudgetExceeded) and not isinstance(error, ObligationLost):
-                entry.outcome, entry.needs = Outcome.BUDGET_EXCEEDED, error.needs
-            entry.turn = await self._store.commit(key, None) if key else 1
-            entry.build_ms = turn.elapsed_ms()
-            turn.close(error)
+            failure = error
             raise
-        if key:
-            entry.turn = await self._store.commit(key, state)
-        else:
-            self._cache.keep_unnamed(tenant, state)
-        entry.build_ms = turn.elapsed_ms()
-        return turn
+        finally:
+            await asyncio.shield(asyncio.to_thread(subtask.close, failure))
 
-    def _loaded_counter(self) -> Counter:
-        with self._lock:
-            self._counter = self._counter or self._load_counter()
-            return self._counter
+    def delegate_sync(
+        self, brief: Brief, work: Work, *, budget: int, result_tokens: int, session: str, tenant: Name = None
+    ) -> str:
+        sizes = {"budget": budget, "result_tokens": result_tokens}
+        return run_blocking(self.delegate(brief, work, session=session, tenant=tenant, **sizes))
 
-    def _read(
-        self,
-        given: Given,
-        key: SessionKey | None,
-        last: SessionState,
-        notes: Mapping[str, str],
-        entry: LedgerEntry,
-    ) -> tuple[Request, SessionState]:
-        counter = self._loaded_counter()
-        entry.counter = counter.name
-        transcript = self._cache.transcript(key).reread(given.messages, counter)
-        self._cache.keep_transcript(key, transcript)
-        if key is None:
-            last = self._cache.continued(entry.tenant, transcript)
-        elif last.history != transcript.mark(last.history[0]):
-            last = replace(last, turn=None, fates={}, rewound=True)
-        rules = NO_RULES
-        if self._playbook is not None:
-            previous = last.rules[1] if last.rules and last.rules[0] == given.scope else None
-            task, budget = transcript.task, self._settings.budget - self._settings.reserve
-            query = RuleQuery(given.scope, task.text if task else "", counter.text, budget, previous)
-            rules = self._playbook.choose(query)
-        request = Request(given, self._settings, counter, transcript, entry.auxiliary, rules, notes)
-        entry.tokens_before = accounting.tokens_before(request)
-        return request, last
+    def spent(self, session: str, tenant: Name = None) -> Spend:
+        """All that the session has spent. Like `delete`, it waits for the store."""
+        return self._pipeline.store.spent(_key(session, tenant))
 
-    def _account(self, request: Request, fitted: Fitted, last: SessionState, turn: Turn) -> SessionState:
-        rendered, log, entry = fitted.rendered, fitted.rendered.draft.log, turn.entry
-        fates = accounting.account(entry, request, rendered, last, self._ledger_text)
-        if entry.missing_required and not self._allow_lost_obligations:
-            raise ObligationLost(entry.budget, entry.tokens_after, entry.missing_required)
-        turn.built = Built(
-            messages=[slot.native for slot in rendered.slots],
-            tools=None if request.given.tools is None else list(rendered.tools),
-            system=rendered.system,
-            records=list(rendered.records),
-            ledger=entry,
-        )
-        if self._playbook is not None and entry.rules:
-            turn.on_sent = self._playbook.record_use
-        return SessionState(
-            log=fitted.to_save,
-            history=request.transcript.mark(len(request.transcript.messages)),
-            sent=rendered.sent,
-            edited=bool(log.changes or log.notes or rendered.records or rendered.unthinking or entry.rules),
-            unthinking=rendered.unthinking,
-            fates=fates,
-            rules=(request.given.scope, tuple(entry.rules)),
-            archive=archive_of(rendered.draft) if self._own_tools else None,
-        )
+    def delete(self, session: str, tenant: Name = None) -> None:
+        """Removes all that the store holds of the session. Its ledger entries stay."""
+        self._pipeline.store.delete(_key(session, tenant))
+        self._pipeline.cache.forget(_key(session, tenant))
 
 
-def _snapshot(given: Given) -> Given:
-    """The caller may append to its lists while this turn is still being built."""
-    for name, value in (("messages", given.messages), ("tools", given.tools or ())):
-        if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-            raise InvalidInput(f"{name} must be a list, not {type(value).__name__}")
-    return replace(
-        given, messages=list(given.messages), tools=None if given.tools is None else list(given.tools)
-    )
+def _key(session: str, tenant: Name) -> SessionKey:
+    _require("session", session, "a name", session is not None)
+    return SessionKey(None if tenant is None else str(tenant), str(session))
+
+
+def _require(name: str, value: object, expected: str, valid: bool) -> None:
+    if not valid:
+        raise InvalidInput(f"{name} must be {expected}, not {value!r:.60}")
+
+
+def _positive(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
+
+
+def _once(load: Callable[[], Counter]) -> Callable[[], Counter]:
+    lock, cached = threading.Lock(), functools.cache(load)
+
+    def loaded() -> Counter:
+        with lock:
+            return cached()
+
+    return loaded
+
+
+def _write(writer: LedgerWriter, on_turn: Callable[[LedgerEntry], object] | None, entry: LedgerEntry) -> None:
+    writer.write(entry)
+    try:
+        if on_turn:
+            on_turn(entry)
+    except Exception as error:  # an observer's fault must not cost a reply that is paid for
+        warnings.warn(f"on_turn failed: {type(error).__name__}: {error}", stacklevel=1)

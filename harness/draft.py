@@ -1,5 +1,6 @@
 """A request with edits applied, and its size as the sum of its parts."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -36,7 +37,9 @@ class Draft:
         return Draft(self.request, editing.apply(self.log, edits, self.request), self.correction)
 
     def with_room(self, room: int) -> "Draft":
-        return Draft(self.request, self.log, self.correction + self.room - room)
+        draft = copy.copy(self)
+        draft.correction, draft.room = self.correction + self.room - room, room
+        return draft
 
     def rewritten(self, item: Item, text: str, part: int) -> Item:
         old = item.parts[part]

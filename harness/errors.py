@@ -45,3 +45,34 @@ class ObligationLost(BudgetExceeded):
             f"obligation lost: the policy dropped or shortened pinned {', '.join(self.missing)}. "
             "Use a policy that honours pins, such as 'protected', or set allow_lost_obligations=True"
         )
+
+
+class LimitReached(TurnBudgetError):
+    """The next request would take the session past one of its limits."""
+
+    unit = ""
+
+    def __init__(self, limit: float, spent: float, asked: float) -> None:
+        super().__init__(limit, spent, asked)
+        self.limit, self.spent, self.asked = limit, spent, asked
+
+    def __str__(self) -> str:
+        limit, spent, asked = (f"{amount:,.10g}" for amount in (self.limit, self.spent, self.asked))
+        wanted = f", and this request needs {asked} more" if self.asked else ""
+        return f"the session's limit on {self.unit} is {limit}: it has spent {spent}{wanted}"
+
+
+class TurnLimitReached(LimitReached):
+    unit = "turns"
+
+
+class TokenLimitReached(LimitReached):
+    unit = "tokens"
+
+
+class CostLimitReached(LimitReached):
+    unit = "cost"
+
+
+class StoreUnavailable(TurnBudgetError):
+    """The store cannot be reached, or refused the work."""

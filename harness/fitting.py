@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,16 +18,40 @@ from turnbudget.harness.store import SessionState
 from turnbudget.harness.view import View
 
 ROUNDS = 8
+ON_REQUEST = 0.5  # compacting now aims at this share of the conversation's present size
 NEAR = 1.1  # within this much of the room, the sum of the parts may be all that is over
 
 
 class Fitted(NamedTuple):
     rendered: Rendered
     to_save: EditLog
+    held: bool
 
 
-async def fit(request: Request, policies: Sequence[Policy], state: SessionState) -> Fitted:
-    start = draft = await asyncio.to_thread(_first_draft, request, state)
+async def fit(
+    request: Request, policies: Sequence[Policy], state: SessionState, threshold: float | None
+) -> Fitted:
+    """Policies act at `threshold`, a share of the budget. Without one they are not asked."""
+    compact, settings = request.given.compact, request.settings
+    if compact is False or (threshold is None and not compact):
+        policies, threshold = (), 1
+    # Edits that were not forced by the budget would otherwise be undone on the next turn.
+    held = state.held or (threshold or 1) < 1
+    start = await asyncio.to_thread(_first_draft, request, state, held)
+    spare = int((1 - (threshold or 1)) * (settings.budget - settings.reserve))
+    if compact:
+        spare = max(spare, start.room - int(ON_REQUEST * start.used))
+    # Only the budget is binding: where what is required needs more than a lower aim, the aim gives way.
+    for aim in (spare, spare // 2) if spare > 0 else ():
+        with contextlib.suppress(BudgetExceeded):
+            fitted = await _within(start, aim, policies, state)
+            if request.pinned.isdisjoint(fitted.rendered.draft.log.changes):
+                return fitted._replace(held=True)
+    return (await _within(start, 0, policies, state))._replace(held=state.held)
+
+
+async def _within(start: Draft, spare: int, policies: Sequence[Policy], state: SessionState) -> Fitted:
+    request, draft = start.request, start.with_room(start.room - spare)
     made: list[Edit] = []
     for attempt in range(ROUNDS):
         earlier = len(made)
@@ -35,11 +60,12 @@ async def fit(request: Request, policies: Sequence[Policy], state: SessionState)
         rendered = await asyncio.to_thread(render, draft, state)
         excess = rendered.tokens - request.settings.budget
         if excess <= 0:
-            return Fitted(rendered, await asyncio.to_thread(editing.to_save, start.log, made, request))
+            log = await asyncio.to_thread(editing.to_save, start.log, made, request) if made else start.log
+            return Fitted(rendered, log, held=False)
         if not draft.fits and len(made) == earlier:
             break
         # The parts added up to less than the whole. Ask again with less room, giving up more each time.
-        draft = await asyncio.to_thread(draft.with_room, draft.used - excess * max(1, attempt))
+        draft = draft.with_room(draft.used - excess * max(1, attempt))
     raise BudgetExceeded(request.settings.budget, _needs(request, draft.present, rendered.tokens))
 
 
@@ -57,12 +83,14 @@ async def _ask(policy: Policy, draft: Draft, final: bool, made: list[Edit]) -> D
         raise PolicyError(f"policy {label(policy)} failed: {type(error).__name__}: {error}") from error
 
 
-def _first_draft(request: Request, state: SessionState) -> Draft:
+def _first_draft(request: Request, state: SessionState, held: bool) -> Draft:
     """The request with the session's edits replayed: those to messages only if they do not all fit."""
     _check_required(request)
     # In an edited history, a message that was dropped may have become the task.
     spared = [*request.locked, *([request.task.id] if request.task and state.rewound else [])]
     log = editing.replay(state.log, request, [*spared, *(i for i in request.tools if i in request.pinned)])
+    if log.changes and (held or request.transcript.tokens > 2 * request.settings.budget):
+        return Draft(request, log)
     draft = Draft(request, EditLog({i: log.changes[i] for i in request.tools if i in log.changes}))
     if not draft.fits and draft.used <= NEAR * draft.room + 16:
         spare = request.settings.budget - render(draft, state).tokens

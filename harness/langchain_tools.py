@@ -11,7 +11,7 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.native import PINNED
 from turnbudget.harness.own_tools import OwnTools
 from turnbudget.harness.store import SessionKey
-from turnbudget.harness.wrap_langchain import identity
+from turnbudget.harness.wrap_langchain import configured
 
 
 def own_tool(
@@ -19,7 +19,8 @@ def own_tool(
 ) -> BaseTool:
     # The session comes from the program or the run's configuration, never from the model's arguments.
     async def arun(config: RunnableConfig, **arguments: Any) -> str:
-        found, owner = identity(config, session, tenant)
+        options = configured(config, {"session": session, "tenant": tenant})
+        owner, found = (None if options[key] is None else str(options[key]) for key in ("tenant", "session"))
         if found is None:
             raise InvalidInput(f"the {name} tool needs a session: builder.tools(session=...), or a thread_id")
         return str(await getattr(await bind(SessionKey(owner, found)), name)(**arguments))

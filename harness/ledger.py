@@ -14,6 +14,7 @@ class Outcome(StrEnum):
     COMPACTED = "compacted_with_provenance_loss"
     OBLIGATION_LOST = "obligation_lost"
     BUDGET_EXCEEDED = "budget_exceeded"
+    LIMIT_REACHED = "limit_reached"
     ERROR = "error"
 
 
@@ -34,6 +35,30 @@ class AuxiliaryCall(BaseModel):
     usage: Usage | None = None
     duration_ms: float = 0
     error: str | None = None
+
+
+class Spend(BaseModel, frozen=True):
+    """Tokens are input and output together. `cost` is in the unit of the user's prices, and 0 without any."""
+
+    turns: int = 0
+    tokens: int = 0
+    cost: float = 0
+
+    def __add__(self, other: "Spend") -> "Spend":
+        turns, tokens = self.turns + other.turns, self.tokens + other.tokens
+        return Spend(turns=turns, tokens=tokens, cost=self.cost + other.cost)
+
+    def __neg__(self) -> "Spend":
+        return Spend(turns=-self.turns, tokens=-self.tokens, cost=-self.cost)
+
+
+class Delegation(BaseModel):
+    """What a subtask spent in all, against what its result takes in the parent's window."""
+
+    session: str  # the subtask's own
+    spent: Spend
+    result_tokens: int
+    cut_tokens: int = 0  # of the result, to hold it to its cap
 
 
 class FateChange(BaseModel):
@@ -61,8 +86,13 @@ class LedgerEntry(BaseModel):
     turn: int = 1
     policy: str
     budget: int
+    model: str | None = None
     counter: str | None = None
     exact: bool = False
+    calibration: float = 1  # the request was fitted as if its count were this many times larger
+    ceiling: int | None = None  # below the budget, once the provider has refused a request as too long
+    retry: int = 0  # how many such refusals came before this request, within one call
+    stateless: bool = False  # the store was out of reach
     outcome: Outcome = Outcome.ERROR
     error: str | None = None  # the exception's type; its message could quote the conversation
     tokens_before: dict[str, int] = {}
@@ -74,9 +104,13 @@ class LedgerEntry(BaseModel):
     omitted: list[str] = []
     missing_required: list[str] = []
     rules: list[str] = []  # the ids of the playbook entries in the request
+    tool_sizes: dict[str, int] = {}  # by name, for the schemas that entered the request on this turn
+    called: list[str] = []  # the tools called in the messages that are new on this turn
     prefix: Prefix = Prefix()
     auxiliary: list[AuxiliaryCall] = []
     usage: Usage | None = None
+    spend: Spend = Spend()  # with auxiliary calls; by our count where no usage was reported
+    delegation: Delegation | None = None
     build_ms: float = 0
     duration_ms: float = 0  # with the model call, when it was wrapped
     texts: dict[str, str] | None = None  # of the changed items, only when asked for

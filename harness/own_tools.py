@@ -14,6 +14,7 @@ from turnbudget.harness.store import Archive, SessionKey, Store
 from turnbudget.harness.tool_search import found_tools, tool_name
 
 MATCHES = 20
+NOTES_SHARE = 0.2  # of the budget
 _HANDLE = re.compile(r"m(\d{1,9})(?:\.\.m(\d{1,9}))?")
 
 
@@ -24,7 +25,7 @@ class OwnTools:
     store: Store
     key: SessionKey
     counter: Counter
-    notes_allowance: int
+    room: int  # the budget less the reserve; 0 where each turn takes its model's window
 
     async def recall(self, handle: str = "", query: str = "", page: int = 1) -> str:
         """Fetch what was cut from this conversation, by handle (m12, m4..m9) or by search words."""
@@ -33,13 +34,14 @@ class OwnTools:
 
     async def notes(self, title: str = "", text: str = "") -> str:
         """Save progress under a title; it stays visible when older messages go. Empty text deletes."""
-        saved = await self.store.notes(self.key)
+        saved = await asyncio.to_thread(self.store.notes, self.key)
         if not title:
             return "Error: a note needs a title." if text else written_notes(saved) or "There are no notes."
         size = await asyncio.to_thread(self.counter.text, written_notes({**saved, title: text}))
-        if text and size > self.notes_allowance:
-            return f"Error: not saved. All notes may take {self.notes_allowance} tokens, not {size}. Shorten some."
-        await self.store.set_note(self.key, title, text)
+        allowance = int(NOTES_SHARE * (self.room or (await self._archive()).room))
+        if text and size > allowance:
+            return f"Error: not saved. All notes may take {allowance} tokens, not {size}."
+        await asyncio.to_thread(self.store.set_note, self.key, title, text)
         return "Saved." if text else "Deleted."
 
     async def find_tools(self, query: str) -> str:
@@ -49,7 +51,7 @@ class OwnTools:
         return "\n".join(map(tool_name, found)) or "No tool matches. Try other words."
 
     async def _archive(self) -> Archive:
-        return (await self.store.load(self.key)).archive or Archive((), 0)
+        return await asyncio.to_thread(self.store.archive, self.key)
 
     def _recalled(self, archive: Archive, handle: str, query: str, page: int) -> str:
         passages = list(_passages(archive.items))
@@ -88,7 +90,8 @@ class OwnTools:
 def archive_of(draft: Draft) -> Archive:
     request = draft.request
     held = sum(item.tokens for item in draft.movable if item.pinned or item is request.task)
-    return Archive(tuple(request.items.values()), max(1, (draft.room - held) // 3))
+    room = request.settings.budget - request.settings.reserve
+    return Archive(tuple(request.items.values()), max(1, (draft.room - held) // 3), room)
 
 
 def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:

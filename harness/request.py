@@ -25,6 +25,7 @@ class Settings:
     reserve: int
     templates: Templates
     keep_thinking: bool
+    cache_markers: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,19 @@ class Given:
     reply_schema: Any = None  # structured output: counted like a tool, never handed back as one
     tool_choice: Any = None  # a tool that it names must be sent
     scope: str | None = None
+    session: str | None = None
+    tenant: str | None = None
+    compact: bool | None = None  # now, or not on this turn; otherwise as the builder is set
+    model: str | None = None  # its name, for prices and calibration
+    window: int | None = None  # the model's own limit, which serves when the builder has no budget
+    ceiling: int | None = None  # on a retry: the size to stay within
+    retry: int = 0
+
+
+def take_options(arguments: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Removes from a wrapped call's arguments those that are meant for the builder."""
+    names = ("session", "tenant", "scope", "records", "compact")
+    return {**defaults, **{name: arguments.pop(name) for name in names if name in arguments}}
 
 
 @dataclass

@@ -31,6 +31,10 @@ class SessionCache:
         with self._lock:
             self._transcripts[key] = transcript
 
+    def forget(self, key: SessionKey) -> None:
+        with self._lock:
+            self._transcripts.pop(key, None)
+
     def continued(self, tenant: str | None, transcript: Transcript) -> SessionState:
         """Without a session id: the state of the build whose whole history this one starts with.
 
@@ -46,7 +50,7 @@ class SessionCache:
         return SessionState()
 
     def keep_unnamed(self, tenant: str | None, state: SessionState) -> None:
-        if state.edited:
+        if state.edited or state.ceiling:
             with self._lock:
                 self._unnamed[tenant, *state.history] = replace(state, fates={}, archive=None)
 

@@ -20,6 +20,10 @@ class Transcript:
     def task(self) -> Item | None:
         return next((item for item in self.items if item.role == "user"), None)
 
+    @property
+    def tokens(self) -> int:
+        return sum([item.tokens for item in self.items])
+
     def reread(self, natives: Sequence[Any], counter: Counter) -> "Transcript":
         """The transcript of `natives`, reusing every message that is still the same."""
         messages = list(self.messages[: len(natives)])

@@ -1,14 +1,14 @@
 """A built request, and the ledger entry that is completed once the model has answered."""
 
 import asyncio
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
-from turnbudget.harness.ledger import LedgerEntry, Usage
-from turnbudget.harness.ledger_log import LedgerWriter
+from turnbudget.harness.ledger import LedgerEntry, Spend, Usage
 from turnbudget.harness.native import plain
 from turnbudget.harness.records import Record
 from turnbudget.harness.request import Given
@@ -28,12 +28,14 @@ class Built:
 class Turn:
     """Leaving it as a context manager writes the entry, however the model call ended."""
 
+    given: Given
     built: Built
-    on_sent: Callable[[LedgerEntry], None] | None = None  # may block
 
-    def __init__(self, entry: LedgerEntry, writer: LedgerWriter) -> None:
+    def __init__(self, entry: LedgerEntry, record: Callable[["Turn", BaseException | None], None]) -> None:
         self.entry = entry
-        self._writer = writer
+        self.held = Spend()  # what the session was charged before the call
+        self._record = record  # may block
+        self._open = threading.Lock()
         self._started = time.perf_counter()
 
     def elapsed_ms(self) -> float:
@@ -43,12 +45,19 @@ class Turn:
         self.entry.usage = reported_usage(reply) or self.entry.usage
 
     def close(self, error: BaseException | None = None) -> None:
-        if error:
-            self.entry.error = type(error).__name__
-        self.entry.duration_ms = self.elapsed_ms()
-        self._writer.write(self.entry)
-        if self.on_sent and (error is None or isinstance(error, GeneratorExit)):  # or a stream left early
-            self.on_sent(self.entry)
+        """Only the first call counts, so a stream may close it both at its end and when it is left."""
+        if self._open.acquire(blocking=False):
+            self.entry.error = type(error).__name__ if error else None
+            self.entry.duration_ms = self.elapsed_ms()
+            self._record(self, error)
+
+    async def aclose(self, error: BaseException | None = None) -> None:
+        try:
+            await asyncio.shield(asyncio.to_thread(self.close, error))
+        except RuntimeError:  # the loop is shutting down, and starts no more threads
+            if self._open.locked():
+                raise
+            self.close(error)
 
     def __enter__(self) -> Self:
         return self
@@ -60,14 +69,10 @@ class Turn:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self.on_sent and error is None:
-            await asyncio.to_thread(self.close)
-        else:
-            self.close(error)
+        await self.aclose(error)
 
 
-class Begin(Protocol):
-    async def __call__(self, given: Given, session: str | None, tenant: str | None) -> Turn: ...
+Begin = Callable[[Given], Coroutine[Any, Any, Turn]]
 
 
 def reported_usage(reply: Any) -> Usage | None:

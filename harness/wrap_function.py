@@ -2,72 +2,78 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, closing
 from typing import Any
 
-from turnbudget.harness.blocking import run_blocking
+from turnbudget.harness import sending
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.request import Given
+from turnbudget.harness.request import Given, take_options
 from turnbudget.harness.turn import Begin, Turn
 
 
 def wrap_function(
-    function: Callable[..., Any], begin: Begin, session: str | None, tenant: str | None, scope: str | None
+    function: Callable[..., Any], begin: Begin, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    async def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Turn, Callable[[], Any]]:
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Begin, Given, Callable[[Turn], Any]]:
         if not args and "messages" not in kwargs:
             raise InvalidInput("pass the messages as the first argument, or as messages=")
         given = Given(
             kwargs["messages"] if "messages" in kwargs else args[0],
             tools=kwargs.get("tools") or None,
             system=(kwargs["system"] or "") if "system" in kwargs else None,
-            records=kwargs.pop("records", None),
             reply_schema=kwargs.get("response_format") or None,
             tool_choice=kwargs.get("tool_choice"),
-            scope=kwargs.pop("scope", scope),
+            model=kwargs["model"] if isinstance(kwargs.get("model"), str) else None,
+            **take_options(kwargs, options),
         )
-        turn = await begin(given, kwargs.pop("session", session), kwargs.pop("tenant", tenant))
-        if "messages" in kwargs:
-            kwargs["messages"] = turn.built.messages
-        else:
-            args = (turn.built.messages, *args[1:])
-        if given.tools:
-            kwargs["tools"] = turn.built.tools
-        if turn.built.system:
-            kwargs["system"] = turn.built.system
-        return turn, functools.partial(function, *args, **kwargs)
+
+        def call(turn: Turn) -> Any:
+            built, named = turn.built, dict(kwargs)
+            if given.tools:
+                named["tools"] = built.tools
+            if built.system:
+                named["system"] = built.system
+            if "messages" in named:
+                return function(*args, **{**named, "messages": built.messages})
+            return function(built.messages, *args[1:], **named)
+
+        return begin, given, call
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _finish(*run_blocking(start(args, kwargs)))
+        return _finish(*sending.send_sync(*prepare(args, kwargs)))
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await _finish(*await start(args, kwargs))
+        turn, reply = await sending.send(*prepare(args, kwargs))
+        return _finish(turn, reply) if inspect.isasyncgen(reply) else await _closed(turn, reply)
+
+    def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with closing(sending.stream_sync(*prepare(args, kwargs))) as chunks:
+            for turn, chunk in chunks:
+                turn.saw(chunk)
+                yield chunk
 
     async def stream_async(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        chunks = _finish(*await start(args, kwargs))
-        try:
-            async for chunk in chunks:
+        async with aclosing(sending.stream(*prepare(args, kwargs))) as chunks:
+            async for turn, chunk in chunks:
+                turn.saw(chunk)
                 yield chunk
-        finally:
-            await chunks.aclose()
 
     # SDKs hide async methods behind sync decorators, and an object may have an async __call__.
     inner = (function, inspect.unwrap(function), type(function).__call__)
-    if any(map(inspect.isasyncgenfunction, inner)):
-        return functools.wraps(function, updated=())(stream_async)
-    is_async = any(map(inspect.iscoroutinefunction, inner))
-    return functools.wraps(function, updated=())(call_async if is_async else call)
+    kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
+        (inspect.isasyncgenfunction, stream_async),
+        (inspect.iscoroutinefunction, call_async),
+        (inspect.isgeneratorfunction, stream),
+    ]
+    wrapper = next((wrapper for is_kind, wrapper in kinds if any(map(is_kind, inner))), call)
+    return functools.wraps(function, updated=())(wrapper)
 
 
-def _finish(turn: Turn, call: Callable[[], Any]) -> Any:
-    """Calls the model, and closes the turn when the reply is complete: now, awaited or streamed."""
-    try:
-        reply = call()
-    except BaseException as error:
-        turn.close(error)
-        raise
+def _finish(turn: Turn, reply: Any) -> Any:
+    """Closes the turn when the reply is complete: a plain function may hand on one that is not."""
     if inspect.isawaitable(reply):
-        return _awaited(turn, reply)
+        return _closed(turn, reply)
     if inspect.isasyncgen(reply):
         return _streamed_async(turn, reply)
     if inspect.isgenerator(reply):
@@ -77,9 +83,9 @@ def _finish(turn: Turn, call: Callable[[], Any]) -> Any:
     return reply
 
 
-async def _awaited(turn: Turn, pending: Awaitable[Any]) -> Any:
+async def _closed(turn: Turn, reply: Awaitable[Any] | Any) -> Any:
     async with turn:
-        reply = await pending
+        reply = await reply if inspect.isawaitable(reply) else reply
         turn.saw(reply)
     return reply
 

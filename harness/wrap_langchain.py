@@ -1,7 +1,8 @@
 """Puts the builder in front of a LangChain chat model."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Self
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
@@ -11,15 +12,9 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langchain_core.runnables.config import ensure_config, merge_configs
 from pydantic import SkipValidation
 
-from turnbudget.harness.blocking import run_blocking
-from turnbudget.harness.request import Given
-from turnbudget.harness.turn import Turn
-
-
-class _Call(NamedTuple):
-    turn: Turn
-    model: Runnable[Any, Any]
-    arguments: dict[str, Any]
+from turnbudget.harness import sending
+from turnbudget.harness.request import Given, take_options
+from turnbudget.harness.turn import Begin, Turn
 
 
 class _UsageListener(BaseCallbackHandler):
@@ -41,9 +36,7 @@ class BudgetedModel(BaseChatModel):
 
     model: SkipValidation[Any]
     begin: SkipValidation[Any]
-    session: str | None = None
-    tenant: str | None = None
-    scope: str | None = None
+    options: SkipValidation[Mapping[str, Any]]
     tools: SkipValidation[Sequence[Any] | None] = None
     tool_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     reply_schema: SkipValidation[Any] = None
@@ -61,67 +54,61 @@ class BudgetedModel(BaseChatModel):
         self.model.with_structured_output(schema, **options)
         return self.model_copy(update={"reply_schema": schema, "reply_options": options})
 
-    async def _start(
-        self, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
-    ) -> _Call:
+    def _prepare(
+        self, method: str, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> tuple[Begin, Given, Callable[[Turn], Any]]:
         config = ensure_config(config)
-        session, tenant = identity(
-            config, kwargs.get("session", self.session), kwargs.get("tenant", self.tenant)
-        )
+        options = configured(config, take_options(kwargs, self.options))
         sent = {**_bound_arguments(self.model), **kwargs}
         given = Given(
             self._convert_input(input).to_messages(),
             tools=kwargs.get("tools") or self.tools or sent.get("tools"),
             system=sent.get("system"),
-            records=kwargs.get("records"),
             reply_schema=self.reply_schema or sent.get("response_format"),
             tool_choice=sent.get("tool_choice") or self.tool_options.get("tool_choice"),
-            scope=kwargs.get("scope", self.scope),
+            **described(self.model),
+            **options,
         )
-        turn: Turn = await self.begin(given, session, tenant)
 
-        kwargs = {
-            name: value
-            for name, value in kwargs.items()
-            if name not in ("records", "session", "tenant", "scope")
-        }
-        if turn.built.system != given.system:
-            kwargs["system"] = turn.built.system
-        model = self.model
-        if self.tools and "tools" not in kwargs:
-            model = model.bind_tools(turn.built.tools, **self.tool_options)
-        elif given.tools and turn.built.tools != given.tools:
-            kwargs["tools"] = turn.built.tools
-        if self.reply_schema is not None or self.reply_options:
-            model = model.with_structured_output(self.reply_schema, **self.reply_options)
-        config = merge_configs(config, {"callbacks": [_UsageListener(turn)]})
-        return _Call(turn, model, {"input": turn.built.messages, "config": config, **kwargs})
+        def call(turn: Turn) -> Any:
+            model, named = self.model, dict(kwargs)
+            if turn.built.system != given.system:
+                named["system"] = turn.built.system
+            if self.tools and "tools" not in named:
+                model = model.bind_tools(turn.built.tools, **self.tool_options)
+            elif given.tools and turn.built.tools != given.tools:
+                named["tools"] = turn.built.tools
+            if self.reply_schema is not None or self.reply_options:
+                model = model.with_structured_output(self.reply_schema, **self.reply_options)
+            listening = merge_configs(config, {"callbacks": [_UsageListener(turn)]})
+            return getattr(model, method)(turn.built.messages, listening, **named)
+
+        return self.begin, given, call
 
     def invoke(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        turn, model, arguments = run_blocking(self._start(input, config, kwargs))
-        with turn:
-            return model.invoke(**arguments)
+        turn, reply = sending.send_sync(*self._prepare("invoke", input, config, kwargs))
+        turn.close()
+        return reply
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Any:
-        turn, model, arguments = await self._start(input, config, kwargs)
-        async with turn:
-            return await model.ainvoke(**arguments)
+        turn, reply = await sending.send(*self._prepare("ainvoke", input, config, kwargs))
+        await turn.aclose()
+        return reply
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Any]:
-        turn, model, arguments = run_blocking(self._start(input, config, kwargs))
-        with turn:
-            yield from model.stream(**arguments)
+        with closing(sending.stream_sync(*self._prepare("stream", input, config, kwargs))) as chunks:
+            for _, chunk in chunks:
+                yield chunk
 
     async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        turn, model, arguments = await self._start(input, config, kwargs)
-        async with turn:
-            async for chunk in model.astream(**arguments):
+        async with aclosing(sending.stream(*self._prepare("astream", input, config, kwargs))) as chunks:
+            async for _, chunk in chunks:
                 yield chunk
 
     def _generate(
@@ -136,15 +123,19 @@ class BudgetedModel(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=reply)])
 
 
-def identity(config: RunnableConfig, session: Any, tenant: Any) -> tuple[str | None, str | None]:
-    """The session and tenant as given, or else from the run's configuration."""
-    configured = config.get("configurable", {})
+def configured(config: RunnableConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The builder's options as given, or else from the run's configuration."""
+    found = config.get("configurable", {})
+    fallback = {name: found.get(name) for name in ("tenant", "scope", "compact")}
+    fallback["session"] = found.get("thread_id") if found.get("session_id") is None else found["session_id"]
+    return {**fallback, **{name: value for name, value in options.items() if value is not None}}
 
-    def first(*names: Any) -> str | None:
-        return next((str(name) for name in names if name is not None), None)
 
-    session = first(session, configured.get("session_id"), configured.get("thread_id"))
-    return session, first(tenant, configured.get("tenant"))
+def described(model: Any) -> dict[str, Any]:
+    """A chat model's name and window, where it states them."""
+    names = (getattr(model, key, None) for key in ("model_name", "model", "model_id"))
+    window = (getattr(model, "profile", None) or {}).get("max_input_tokens")
+    return {"model": next((name for name in names if isinstance(name, str)), None), "window": window}
 
 
 def _bound_arguments(model: Any) -> dict[str, Any]:

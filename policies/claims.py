@@ -10,7 +10,6 @@ from typing import NamedTuple
 from turnbudget.harness.ranking import keywords, terms
 from turnbudget.policies.text import any_of
 
-
 UNSETTLED = any_of(r"""
     propos\w* suggest\w* request(?:ed|s_that) recommend\w* consider\w* plan(?:s|ned|ning)_to draft\w*
     tentative\w* unconfirmed unverified rumou?r\w* alleged\w* claim(?:s|ed) says? said think\w* believ\w*

@@ -21,7 +21,9 @@ RERANKED = 100
 # In a tool loop the recent state matters most, so passages get less room and must match better.
 WORKING_SHARE, TALKING_SHARE = 0.2, 0.88
 WORKING_PASSAGES = 5
-_ABOUT_ASKING = keywords("remind recall remember repeat tell again earlier before back said say saw see found find got get exactly")
+_ABOUT_ASKING = keywords(
+    "remind recall remember repeat tell again earlier before back said say saw see found find got get exactly"
+)
 SEARCHED_IN_DEPTH = 20  # long messages whose lines are searched too
 
 

@@ -1,16 +1,23 @@
 """Fit each turn of an agent to a token budget, and keep a ledger of what was kept, lost and spent."""
 
 from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.delegation import Brief
 from turnbudget.harness.errors import (
     BudgetExceeded,
+    CostLimitReached,
     EmptySelection,
     InvalidInput,
+    LimitReached,
     ObligationLost,
     PolicyError,
+    StoreUnavailable,
+    TokenLimitReached,
     TurnBudgetError,
+    TurnLimitReached,
 )
-from turnbudget.harness.ledger import AuxiliaryCall, LedgerEntry, Outcome, Usage
+from turnbudget.harness.ledger import AuxiliaryCall, LedgerEntry, Outcome, Spend, Usage
 from turnbudget.harness.ledger_log import read_ledger, rebuild_turn
+from turnbudget.harness.limits import Limits, Prices
 from turnbudget.harness.native import pin
 from turnbudget.harness.records import Record
 from turnbudget.harness.turn import Built
@@ -18,18 +25,27 @@ from turnbudget.playbook import Playbook
 
 __all__ = [
     "AuxiliaryCall",
+    "Brief",
     "BudgetExceeded",
     "Built",
     "ContextBuilder",
+    "CostLimitReached",
     "EmptySelection",
     "InvalidInput",
     "LedgerEntry",
+    "LimitReached",
+    "Limits",
     "ObligationLost",
     "Outcome",
     "Playbook",
     "PolicyError",
+    "Prices",
     "Record",
+    "Spend",
+    "StoreUnavailable",
+    "TokenLimitReached",
     "TurnBudgetError",
+    "TurnLimitReached",
     "Usage",
     "pin",
     "read_ledger",

@@ -253,8 +253,8 @@ def test_bad_input_names_its_cause(arguments, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"budget": 0}, "give a budget"),
-        ({"budget": "8000"}, "give a budget"),
+        ({"budget": 0}, "budget must be"),
+        ({"budget": "8000"}, "budget must be"),
         ({"reserve": 100}, "reserve"),
         ({"policy": None}, "give a policy"),
         ({"policy": []}, "policy must be"),

@@ -10,7 +10,9 @@ from turnbudget import InvalidInput, Record
 
 def test_tools_are_opt_in_and_take_no_session_from_the_model():
     assert builder(500).tools("s") == []
-    schemas = [convert_to_openai_tool(t)["function"] for t in builder(500, recall=True, notes=True).tools("s")]
+    schemas = [
+        convert_to_openai_tool(t)["function"] for t in builder(500, recall=True, notes=True).tools("s")
+    ]
     assert {s["name"]: list(s["parameters"]["properties"]) for s in schemas} == {
         "recall": ["handle", "query", "page"],
         "notes": ["title", "text"],
@@ -22,7 +24,9 @@ def test_a_cut_result_can_be_read_whole_page_by_page_within_the_budget(chat, pol
     fitter, original = builder(600, policy, recall=True), prose(900)
     (recall,) = tools = fitter.tools("s")
     history = [chat.user("Go."), *chat.step(original)]
-    handle = re.search(r"cut to fit: (m\d+)", text_of(*fitter.build_sync(history, tools, session="s").messages))[1]
+    handle = re.search(
+        r"cut to fit: (m\d+)", text_of(*fitter.build_sync(history, tools, session="s").messages)
+    )[1]
     pages = []
     while not pages or "[continued" in pages[-1]:
         arguments = {"handle": handle, "page": len(pages) + 1}
@@ -38,7 +42,9 @@ def test_recall_by_search_by_range_and_of_a_record(chat):
     history[4:6] = chat.step(f"{prose(900)} the needle is amber {prose(900)}")
     fitter.build_sync(history, records=[Record("memo", "Lunch at noon.")], session="s")
     (recall,) = fitter.tools("s")
-    assert re.match(r"\[m5, in part\] .*the needle is amber", asyncio.run(recall.ainvoke({"query": "needles"})))
+    assert re.match(
+        r"\[m5, in part\] .*the needle is amber", asyncio.run(recall.ainvoke({"query": "needles"}))
+    )
     assert re.findall(r"^\[m\d+", recall.invoke({"handle": "m6..m8"}), re.MULTILINE) == ["[m6", "[m7", "[m8"]
     assert recall.invoke({"handle": "memo"}).endswith("Lunch at noon.")
     assert recall.invoke({"handle": "m999"}).startswith("Nothing found")
@@ -50,7 +56,9 @@ def test_recall_and_notes_see_their_own_session_only(chat):
     fitter.tools("a", "x")[1].invoke({"title": "secret", "text": "amber"})
     for session, tenant in (("b", "x"), ("a", "y"), ("a", None)):
         recall, notes = fitter.tools(session, tenant)
-        assert "amber" not in recall.invoke({"handle": "m0"}) + recall.invoke({"query": "secret"}) + notes.invoke({})
+        assert "amber" not in recall.invoke({"handle": "m0"}) + recall.invoke(
+            {"query": "secret"}
+        ) + notes.invoke({})
     recall, _ = fitter.tools()
     assert "amber" in recall.invoke({"handle": "m0"}, {"configurable": {"thread_id": "a", "tenant": "x"}})
     with pytest.raises(InvalidInput, match="needs a session"):

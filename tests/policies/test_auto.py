@@ -6,7 +6,18 @@ import sys
 import pytest
 from langchain_core.embeddings import Embeddings
 
-from support import FORMATS, SHARED, assert_valid, build, builder, dialogue, needs_shared, prose, text_of, tool_loop
+from support import (
+    FORMATS,
+    SHARED,
+    assert_valid,
+    build,
+    builder,
+    dialogue,
+    needs_shared,
+    prose,
+    text_of,
+    tool_loop,
+)
 from turnbudget import BudgetExceeded, Outcome
 from turnbudget.policies import Auto, CrossEncoder
 
@@ -14,7 +25,10 @@ openai = FORMATS["openai"]
 
 
 def order(number):
-    lines = [{"name": f"lamp {n}", "sku": f"SKU-{number}-{n}", "colour": "dark green", "note": prose(8)} for n in range(4)]
+    lines = [
+        {"name": f"lamp {n}", "sku": f"SKU-{number}-{n}", "colour": "dark green", "note": prose(8)}
+        for n in range(4)
+    ]
     return json.dumps({"order_id": f"ORD-{number}", "status": "paid", "lines": lines})
 
 
@@ -26,7 +40,11 @@ def audit(chat, steps):
 def replay(messages, budget, policy="auto", session="s"):
     fitter = builder(budget, policy, counter="gpt-4o")
     for end in range(2, len(messages) + 1):
-        if end == len(messages) or json.dumps(str(messages[end])).count("assistant") or hasattr(messages[end], "tool_calls"):
+        if (
+            end == len(messages)
+            or json.dumps(str(messages[end])).count("assistant")
+            or hasattr(messages[end], "tool_calls")
+        ):
             built = fitter.build_sync(messages[:end], session=session)
             assert_valid(built.messages, messages[:end])
             yield built
@@ -108,21 +126,27 @@ def test_oversized_prose_is_cut_between_sentences():
     assert re.fullmatch(r"(This is sentence \d+\. )+\[… \d+ cut\]\n(This is sentence \d+\. ?)+", kept)
 
 
-@pytest.mark.parametrize("text", ["x" * 50_000, "[" * 5000 + "]" * 5000, json.dumps({"a": "é " * 9000}), "\n" * 90_000])
+@pytest.mark.parametrize(
+    "text", ["x" * 50_000, "[" * 5000 + "]" * 5000, json.dumps({"a": "é " * 9000}), "\n" * 90_000]
+)
 def test_any_oversized_result_fits(text):
     assert len(newest_result(text, 200)) < len(text)
 
 
 def test_a_step_with_giant_arguments_joins_the_digest(chat):
     body = "# saved as deploy_v2.py\n" + "value = 1\n" * 900
-    sent = build([chat.user("Go."), *chat.step("written", tool="write", arguments={"body": body})], 300, "auto").messages
+    sent = build(
+        [chat.user("Go."), *chat.step("written", tool="write", arguments={"body": body})], 300, "auto"
+    ).messages
     assert len(sent) == 2 and "deploy_v2.py" in text_of(sent[1]) and "| written" in text_of(sent[1])
 
 
 def test_a_giant_task_is_an_error_and_a_giant_later_message_is_shrunk(chat):
     with pytest.raises(BudgetExceeded):
         build([chat.user(prose(900))], 300, "auto")
-    assert "cut to fit: m3" in text_of(*build([*dialogue(chat, 1)[:3], chat.user(prose(900))], 300, "auto").messages)
+    assert "cut to fit: m3" in text_of(
+        *build([*dialogue(chat, 1)[:3], chat.user(prose(900))], 300, "auto").messages
+    )
 
 
 def test_tool_text_stays_quoted_and_cannot_close_the_digest(chat):
@@ -134,7 +158,12 @@ def test_tool_text_stays_quoted_and_cannot_close_the_digest(chat):
 
 def test_a_question_brings_back_what_is_long_gone_without_breaking_the_prefix(chat):
     manual = f"{prose(300)}\nThe boiler is reset by holding the amber lever.\n{prose(300)}"
-    messages = [chat.user("Audit."), *chat.step(manual, tool="read"), *audit(chat, range(40)), chat.assistant("Done.")]
+    messages = [
+        chat.user("Audit."),
+        *chat.step(manual, tool="read"),
+        *audit(chat, range(40)),
+        chat.assistant("Done."),
+    ]
     fitter = builder(2000, "auto", counter="gpt-4o")
     assert "amber" not in text_of(*fitter.build_sync(messages, session="s").messages)
     messages.append(chat.user("Remind me, how is the boiler reset?"))
@@ -191,6 +220,12 @@ def test_auto_is_the_chain_of_its_parts_and_as_steady_without_a_session():
 @needs_shared
 @pytest.mark.parametrize(("runs", "ready", "cost"), [("retail", 0.97, 0.88), ("coding", 0.99, 0.70)])
 def test_the_outside_ruler(runs, ready, cost):
-    line = [sys.executable, "-B", SHARED / "ruler" / "ruler.py", "agent", SHARED / "data" / "agents" / f"{runs}.jsonl.gz"]
+    line = [
+        sys.executable,
+        "-B",
+        SHARED / "ruler" / "ruler.py",
+        "agent",
+        SHARED / "data" / "agents" / f"{runs}.jsonl.gz",
+    ]
     score = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
     assert score["fit"] == 1 and score["ready"] >= ready and score["cost"] <= cost

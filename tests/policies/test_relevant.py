@@ -41,8 +41,16 @@ def test_a_superseded_fact_goes_and_the_ledger_names_its_successor(question, old
         ("What is the plan A price?", "The plan A price is 5.", "The plan price is 9."),
         ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas admin port is 9090."),
         ("What is the Atlas port?", "The Atlas port is 8080.", "Kim proposed that the Atlas port is 9090."),
-        ("What is the Atlas port?", "The Atlas port is 8080.", "Proposal for review. The Atlas port is 9090."),
-        ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is 9090. That change was rejected."),
+        (
+            "What is the Atlas port?",
+            "The Atlas port is 8080.",
+            "Proposal for review. The Atlas port is 9090.",
+        ),
+        (
+            "What is the Atlas port?",
+            "The Atlas port is 8080.",
+            "The Atlas port is 9090. That change was rejected.",
+        ),
         ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port will be 9090."),
         ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is not 9090."),
         ("What is the Atlas port?", "The Atlas port is 8080.", "In 2019 the Atlas port was 9090."),
@@ -76,15 +84,22 @@ def test_a_record_that_says_more_than_the_stale_fact_stays():
     assert kept("What is the Atlas port?", *texts) == "01"
 
 
-@pytest.mark.parametrize("question", ["Summarise all this.", "Go on.", "When can we eat something warm today?"])
+@pytest.mark.parametrize(
+    "question", ["Summarise all this.", "Go on.", "When can we eat something warm today?"]
+)
 def test_a_question_in_other_words_drops_nothing(question):
     assert kept(question, NOISE, "The Atlas port is 8080.") == "01"
 
 
 def test_a_pinned_record_stays_even_when_stale():
-    assert kept("What is the Atlas port?", pin(Record("p", "The Atlas port is 1.")), "The Atlas port is 2.") == "p1"
+    assert (
+        kept("What is the Atlas port?", pin(Record("p", "The Atlas port is 1.")), "The Atlas port is 2.")
+        == "p1"
+    )
 
 
 def test_a_long_record_is_cut_to_what_bears_on_the_question():
-    (record,) = built("What is the Atlas port?", [f"{prose(450)} The Atlas port is 8080. {prose(450)}"], 60).records
+    (record,) = built(
+        "What is the Atlas port?", [f"{prose(450)} The Atlas port is 8080. {prose(450)}"], 60
+    ).records
     assert record.text == "[…] The Atlas port is 8080. […]"

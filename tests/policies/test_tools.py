@@ -7,7 +7,10 @@ from turnbudget import BudgetExceeded, pin
 
 TOPICS = ["weather", "invoice", "calendar", "flight", "recipe", "stock", "music", "parcel"]
 CATALOGUE = [
-    {"type": "function", "function": {"name": f"{verb}_{topic}", "description": f"{verb} a {topic}. {prose(20)}"}}
+    {
+        "type": "function",
+        "function": {"name": f"{verb}_{topic}", "description": f"{verb} a {topic}. {prose(20)}"},
+    }
     for topic in TOPICS
     for verb in ("get", "cancel", "share")
 ]
@@ -38,7 +41,12 @@ def test_pinned_chosen_and_used_tools_stay(chat):
     sent = builder(5000, "tools(allowance=150)").wrap(lambda messages, tools, tool_choice: tools)(
         messages, tools=tools, tool_choice={"type": "function", "function": {"name": "get_stock"}}
     )
-    assert [tool["function"]["name"] for tool in sent] == ["get_weather", "cancel_flight", "get_stock", "share_music"]
+    assert [tool["function"]["name"] for tool in sent] == [
+        "get_weather",
+        "cancel_flight",
+        "get_stock",
+        "share_music",
+    ]
     assert sent[0] == CATALOGUE[0]
 
 
@@ -50,7 +58,10 @@ def test_pinned_tools_that_cannot_fit_are_an_error(chat):
 def test_the_set_holds_steady_until_a_message_needs_another_tool(chat):
     fitter, history = builder(5000, "auto(tool_allowance=220)"), [chat.user("Cancel my flight.")]
     first = names(fitter.build_sync(history, CATALOGUE, session="s"))
-    for more in (chat.step("ok", tool="get_flight"), [chat.assistant("Sure?"), chat.user("Yes, the flight.")]):
+    for more in (
+        chat.step("ok", tool="get_flight"),
+        [chat.assistant("Sure?"), chat.user("Yes, the flight.")],
+    ):
         history += more
         assert names(fitter.build_sync(history, CATALOGUE, session="s")) == first
     history += [chat.assistant("Done."), chat.user("Where is my parcel?")]
@@ -58,14 +69,19 @@ def test_the_set_holds_steady_until_a_message_needs_another_tool(chat):
 
 
 def test_the_model_can_search_for_the_rest(chat):
-    fitter, history = builder(5000, "auto(tool_allowance=300)", find_tools=True), [chat.user("Cancel my flight.")]
+    fitter, history = (
+        builder(5000, "auto(tool_allowance=300)", find_tools=True),
+        [chat.user("Cancel my flight.")],
+    )
     (find,) = own = fitter.tools("s")
     assert "get_recipe" not in names(fitter.build_sync(history, CATALOGUE + own, session="s"))
     answer = find.invoke({"query": "recipes"})
     assert sorted(answer.split()) == ["cancel_recipe", "get_recipe", "share_recipe"]
     history += chat.step(answer, tool="find_tools", arguments={"query": "recipes"})
     for _ in range(2):
-        assert {"find_tools", *answer.split()} <= set(names(fitter.build_sync(history, CATALOGUE + own, session="s")))
+        assert {"find_tools", *answer.split()} <= set(
+            names(fitter.build_sync(history, CATALOGUE + own, session="s"))
+        )
         history += chat.step("ok", tool="cancel_flight")
 
 

@@ -1,0 +1,1 @@
+"""The builder inside other frameworks. Each module needs the extra of its name."""

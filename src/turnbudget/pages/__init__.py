@@ -1,0 +1,1 @@
+"""Self-contained HTML pages: the explorer, and reports on ledgers and evals."""
