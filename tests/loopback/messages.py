@@ -1,0 +1,174 @@
+"""Anthropic's Messages API."""
+
+import json
+import re
+
+from loopback.common import as_blocks, halves, only_keys, require, seal
+
+KEYS = {
+    "text": "type text citations cache_control parsed_output",
+    "tool_use": "type id name input caller cache_control",
+    "tool_result": "type tool_use_id content is_error cache_control",
+    "thinking": "type thinking signature",
+    "redacted_thinking": "type data",
+}
+THINKING = ("thinking", "redacted_thinking")
+UNBOUND_MODELS = re.compile(r"claude-(?:3|[a-z]+-(?:4|5(?!-[1-9](?!\d))))")
+
+
+def error(message):
+    return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+
+
+def conversation(body):
+    return [{"content": body["system"]}, *body["messages"]] if body.get("system") else body["messages"]
+
+
+def check(body):
+    require(body["messages"], "at least one message is required")
+    require(isinstance(body.get("max_tokens"), int), "max_tokens is required")
+    require(not any("pinned" in tool for tool in body.get("tools") or ()), "tool: unknown keys ['pinned']")
+    for index, message in enumerate(body["messages"]):
+        only_keys(message, "role content", f"message {index}")
+        require(message["role"] in ("user", "assistant"), f"message {index}: unexpected role")
+        require(message.get("content"), f"message {index}: content must not be empty")
+    turns = _turns(body["messages"])
+    require(turns[0][0] == "user", "the first message must be a user message")
+    for block in _every_block(body):
+        only_keys(block, KEYS.get(block["type"]) or " ".join(block.keys() - {"pinned"}), "block")
+        require(block["type"] != "text" or block["text"].strip(), "text blocks must not be empty")
+    _check_pairs(turns)
+    _check_markers(body)
+    _check_thinking(body, turns)
+    require(turns[-1][0] == "user" or UNBOUND_MODELS.search(body["model"]), "this model has no prefill")
+
+
+def _turns(messages):
+    """Neighbouring messages of one role are merged."""
+    turns = []
+    for message in messages:
+        if not turns or turns[-1][0] != message["role"]:
+            turns.append((message["role"], []))
+        turns[-1][1].extend(as_blocks(message["content"]))
+    return turns
+
+
+def _every_block(body):
+    for message in conversation(body):
+        for block in as_blocks(message["content"]):
+            if block["type"] == "tool_result" and isinstance(block.get("content"), list):
+                yield from block["content"]
+            yield block
+
+
+def _check_pairs(turns):
+    waiting = []
+    for _, blocks in turns:
+        results = [block for block in blocks if block["type"] == "tool_result"]
+        answered = sorted(block["tool_use_id"] for block in results)
+        require(set(answered) <= set(waiting), "a result without its call")
+        require(answered == sorted(waiting), "a call without its result")
+        require(blocks[: len(results)] == results, "results must come before any text")
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        require(all(isinstance(call["input"], dict) for call in calls), "arguments must be a JSON object")
+        waiting = [call["id"] for call in calls]
+    require(not waiting, "a call without its result")
+
+
+def _check_markers(body):
+    holders = [*(body.get("tools") or ()), *_every_block(body), body]
+    lives = [holder["cache_control"].get("ttl", "5m") for holder in holders if holder.get("cache_control")]
+    require(len(lives) <= 4, "at most 4 blocks may have cache_control")
+    require(lives == sorted(lives), "a marker for 1h must not follow one for 5m")
+
+
+def _check_thinking(body, turns):
+    manual = (body.get("thinking") or {}).get("type") == "enabled"
+    bound = not UNBOUND_MODELS.search(body["model"])
+    require(not (manual and bound), "this model does not support manual thinking")
+    before = None
+    for index, (_, blocks) in enumerate(turns):
+        for block in blocks:
+            if block["type"] == "thinking":
+                text, prefix, earlier, *_ = [*block["signature"].split("."), None, None]
+                require(text == seal(block["thinking"]), "invalid signature in a thinking block")
+                if bound:  # thinking may be removed from the oldest end, but not from the middle
+                    holds = prefix == _prefix(body, turns[:index]) and before in (None, earlier)
+                    require(holds, "a thinking block's signature is bound to a different conversation")
+                before = seal(block["signature"])
+    if manual and _has(turns[-1], "tool_result"):
+        asked = max(i for i, turn in enumerate(turns) if turn[0] == "user" and not _has(turn, "tool_result"))
+        require(turns[asked + 1][1][0]["type"] in THINKING, "the open turn must start with a thinking block")
+
+
+def _has(turn, kind):
+    return any(block["type"] == kind for block in turn[1])
+
+
+def _prefix(body, turns):
+    said = [(role, [block for block in blocks if block["type"] not in THINKING]) for role, blocks in turns]
+    return seal(_unmarked([as_blocks(body.get("system") or None), body.get("tools") or [], said]))
+
+
+def _unmarked(node):
+    if isinstance(node, dict):
+        kept = {key: child for key, child in node.items() if key != "cache_control" and child is not None}
+        return {key: _unmarked(child) for key, child in kept.items()}
+    return [_unmarked(child) for child in node] if isinstance(node, list | tuple) else node
+
+
+def overflow(body, size, window):
+    return error(f"prompt is too long: {size} tokens > {window} maximum")
+
+
+def answer(body, reply, tokens, number):
+    content, turns = [], _turns(body["messages"])
+    if reply.thinking is not None:
+        earlier = [seal(block["signature"]) for block in _every_block(body) if block["type"] == "thinking"]
+        signature = ".".join([seal(reply.thinking), _prefix(body, turns), *earlier[-1:]])
+        content.append({"type": "thinking", "thinking": reply.thinking, "signature": signature})
+    if reply.text:
+        content.append({"type": "text", "text": reply.text})
+    for i, (name, arguments) in enumerate(reply.written_calls()):
+        call = {"id": f"toolu_{number}_{i}", "name": name, "input": json.loads(arguments)}
+        content.append({"type": "tool_use", **call})
+    return {
+        "id": f"msg_{number}",
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": content,
+        "stop_reason": "tool_use" if reply.calls else "end_turn",
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": tokens.input - tokens.cached,
+            "output_tokens": tokens.output,
+            "cache_read_input_tokens": tokens.cached,
+            "cache_creation_input_tokens": 0,
+        },
+    }
+
+
+def events(body, whole):
+    usage = whole["usage"]
+    opening = {**whole, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    yield {"type": "message_start", "message": opening}
+    for index, block in enumerate(whole["content"]):
+        blank, deltas = _pieces(block)
+        yield {"type": "content_block_start", "index": index, "content_block": {**block, **blank}}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    end = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
+    yield {"type": "message_delta", "delta": end, "usage": {"output_tokens": usage["output_tokens"]}}
+    yield {"type": "message_stop"}
+
+
+def _pieces(block):
+    if block["type"] == "text":
+        return {"text": ""}, [{"type": "text_delta", "text": piece} for piece in halves(block["text"])]
+    if block["type"] == "tool_use":
+        pieces = halves(json.dumps(block["input"]))
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
+    names = ("thinking", "signature")
+    return dict.fromkeys(names, ""), [{"type": f"{name}_delta", name: block[name]} for name in names]

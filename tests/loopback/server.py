@@ -1,0 +1,109 @@
+"""The HTTP side, and what the server remembers for a test to look at."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from loopback import chat, messages, responses
+from loopback.common import Breach, Reply, Tokens, texts
+
+APIS = {"/v1/chat/completions": chat, "/v1/responses": responses, "/v1/messages": messages}
+
+
+def _words(text):
+    return len(text.split())
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, script, window, count, cached, usage):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.script, self.window, self.count, self.cached, self.usage = script, window, count, cached, usage
+        self.root = f"http://127.0.0.1:{self.server_port}"  # Anthropic's base URL
+        self.url = f"{self.root}/v1"  # OpenAI's
+        self.requests = []  # every body, refused or not
+        self.breaches = []  # the rule that each invalid request broke
+        self.overflows = []  # the size of each request that was too long
+        self.reported = []  # the Tokens of each reply
+        self.lock = threading.Lock()
+
+    def respond(self, api, body):
+        """The status, the whole answer, and the reply that it was made from."""
+        self.requests.append(body)
+        try:
+            api.check(body)
+        except (Breach, KeyError, TypeError, AttributeError) as breach:
+            self.breaches.append(str(breach) if isinstance(breach, Breach) else f"malformed: {breach!r}")
+            return 400, api.error(self.breaches[-1]), Reply()
+        said = api.conversation(body)
+        schemas = [json.dumps(tool, ensure_ascii=False) for tool in body.get("tools") or ()]
+        size = 3 * len(said) + sum(map(self.count, [*texts(said), *schemas]))
+        if self.window and size > self.window:
+            self.overflows.append(size)
+            return 400, api.overflow(body, size, self.window), Reply()
+        reply = self.script(body) if callable(self.script) else self.script.pop(0) if self.script else "OK."
+        reply = Reply(reply) if isinstance(reply, str) else reply
+        if reply.status != 200:
+            return reply.status, api.error(reply.text), reply
+        written = [reply.text, reply.thinking or "", *(arguments for _, arguments in reply.written_calls())]
+        self.reported.append(
+            self.usage or Tokens(size, sum(map(self.count, written)), min(size, self.cached))
+        )
+        return 200, api.answer(body, reply, self.reported[-1], len(self.requests)), reply
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        sent = self.rfile.read(int(self.headers["content-length"]))
+        api = APIS.get(self.path.partition("?")[0])
+        if api is None:
+            return self.do_GET()
+        body = json.loads(sent)
+        with self.server.lock:
+            status, whole, reply = self.server.respond(api, body)
+        if not (body.get("stream") and (status == 200 or reply.error_event)):
+            return self._send(status, "application/json", [json.dumps(whole)])
+        events = api.events(body, whole) if status == 200 else [{"type": "error", **whole}]
+        return self._send(200, "text/event-stream", list(map(_event, events)), reply.break_after)
+
+    def do_GET(self):
+        if self.path == "/v1/models":
+            return self._send(200, "application/json", ['{"data": [{"id": "m"}], "has_more": false}'])
+        return self._send(404, "application/json", [json.dumps(chat.error("no such path"))])
+
+    def _send(self, status, kind, pieces, break_after=None):
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.send_header("content-length", str(len("".join(pieces))))
+        self.send_header("x-should-retry", "false")
+        with suppress(ConnectionError):  # the client may have left
+            self.end_headers()
+            self.wfile.write("".join(pieces[:break_after]).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _event(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+
+
+@contextmanager
+def provider_server(script=(), *, window=None, count=_words, cached=0, usage=None):
+    """Each argument is also an attribute of the server, and may be changed while it runs.
+
+    `script` is a list of replies, after which the server says "OK.", or a function from a request's
+    body to its reply. A reply is a `Reply` or a string. A request's size is 3 for each message, plus its
+    texts, calls and tool schemas by `count`. That is what `window` limits and what usage reports, of
+    which up to `cached` as read from the cache. Or else `usage` gives fixed `Tokens`.
+    """
+    with Server(script if callable(script) else list(script), window, count, cached, usage) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
