@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from turnbudget.harness.items import Item, span_id
@@ -19,17 +20,15 @@ LONG_RUN = 16  # more neighbouring records or tools than this are written as fir
 def tokens_before(request: Request) -> dict[str, int]:
     """The sum of the parts, since rendering an untrimmed history every turn would be slow."""
     lines: collections.Counter[str] = collections.Counter()
-    total = request.framing()
-    messages = [*request.transcript.messages]
-    for item in request.items.values():
-        total += item.tokens
-        if not item.messages:
+    totals = request.transcript.totals
+    total = request.framing() + totals.tokens + sum(item.tokens for item in request.beside)
+    for item in request.beside:
+        if item.messages:
+            totals = totals.plus(item.messages[0])
+        else:
             lines["playbook" if item.id == "playbook" else LINES[item.kind]] += item.tokens
-    if "system" in request.items:
-        messages += request.items["system"].messages
-    lines["system"] = sum(m.tokens - m.media - m.overhead for m in messages if m.role == "system")
-    lines["messages"] = sum([m.tokens - m.media - m.overhead for m in messages]) - lines["system"]
-    lines["media"] = sum([message.media for message in messages])
+    lines["system"], lines["media"] = totals.system, totals.media
+    lines["messages"] = totals.tokens - totals.system - totals.media - totals.overhead
     return itemise(lines, total, request.settings.reserve)
 
 
@@ -39,7 +38,7 @@ def account(
     """Fills in `entry`, with the changes relative to `since`. Returns every item's fate."""
     log, present = rendered.draft.log, rendered.draft.present
     fates: Fates = dict.fromkeys(request.items, KEPT)
-    fates.update((item_id, change[:2]) for item_id, change in log.changes.items())
+    fates.update(log.fates)
     for item_id in rendered.unthinking:
         fates[item_id] = ("shrunk", "; ".join(filter(None, (fates[item_id][1], UNBOUND))))
     fates.update((note_id, ("added", note.reason)) for note_id, note in log.notes.items())
@@ -55,8 +54,8 @@ def account(
     entry.changes = _changes(request, rendered, fates, since.fates)
     shown = {item.id: item for item in present}
     entry.selected = runs(present)
-    entry.omitted = runs([item for item in request.items.values() if item.id not in shown])
-    entry.missing_required = [i for i in request.items if i in request.pinned and i in log.changes]
+    entry.omitted = _omitted(request, present, shown)
+    entry.missing_required = [item.id for item in request.rigid if item.id in log.changes]
     entry.outcome = (
         Outcome.OBLIGATION_LOST
         if entry.missing_required
@@ -77,6 +76,19 @@ def account(
     return fates
 
 
+def _omitted(request: Request, present: Sequence[Item], shown: Mapping[str, Item]) -> list[str]:
+    """Messages are named by the gaps that they leave, which are few however long the history is."""
+    gaps, expected = [], 0
+    spans = [
+        (item.position[0], len(item.messages)) for item in present if item.messages and item.id != "system"
+    ]
+    for start, length in (*spans, (len(request.transcript.messages), 0)):
+        if start > expected:
+            gaps.append(span_id(expected, start - 1))
+        expected = start + length
+    return runs([item for item in request.beside if item.id not in shown]) + gaps
+
+
 def _prefix(rendered: Rendered, last: SessionState) -> Prefix:
     messages = max(0, rendered.unchanged - 1)
     head = sum(item.tokens for item in rendered.draft.present if item.position[0] < 0)
@@ -93,11 +105,10 @@ def _changes(
 ) -> list[FateChange]:
     items, notes = request.items, rendered.draft.log.notes
     groups = collections.defaultdict(list)
-    for item_id, fate in fates.items():
-        if before.get(item_id) != fate:
-            groups[fate].append(item_id)
+    for item_id in itertools.compress(fates, map(operator.ne, fates.values(), map(before.get, fates))):
+        groups[fates[item_id]].append(item_id)
     # A step that gained results has a new id, but its messages are all still there.
-    gone = [item_id for item_id in before.keys() - fates.keys() if not item_id.startswith("m")]
+    gone = [i for i in itertools.filterfalse(fates.__contains__, before) if not i.startswith("m")]
     changes = [FateChange(ids=sorted(gone), fate="withdrawn")] if gone else []
     for (kind, reason), ids in groups.items():
         if kind == "added":

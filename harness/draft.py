@@ -1,6 +1,7 @@
 """A request with edits applied, and its size as the sum of its parts."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -50,15 +51,12 @@ class Draft:
         return replace(item, parts=parts, tokens=item.tokens - old.tokens + new.tokens)
 
     def _items(self) -> Iterator[Item]:
-        changes = self.log.changes
-        for item in self.request.items.values():
-            change = changes.get(item.id)
-            if change is None:
-                yield item
-            elif change.texts:
-                for part, text in change.texts:
-                    item = self.rewritten(item, text, part)
-                yield item
+        changes, items = self.log.changes, self.request.items
+        for item_id in itertools.filterfalse(self.log.gone.__contains__, items):
+            item = items[item_id]
+            for part, text in changes[item_id].texts if item_id in changes else ():
+                item = self.rewritten(item, text, part)
+            yield item
         for note_id, note in self.log.notes.items():
             yield self._note_item(note_id, note)
 

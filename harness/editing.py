@@ -1,5 +1,6 @@
 """Applies edits to a log, refusing illegal ones, and replays a saved log on a new request."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from turnbudget.harness.edits import Change, Drop, Edit, EditLog, Fold, Insert, Note, Rank, Restore, Rewrite
@@ -30,21 +31,23 @@ def apply(log: EditLog, edits: Iterable[Edit], request: Request) -> EditLog:
     return EditLog(editor.changes, editor.notes, editor.ranking)
 
 
-def replay(saved: EditLog, request: Request, spared: Iterable[str]) -> EditLog:
+def replay(saved: EditLog, request: Request, spared: Iterable[str], rewound: bool) -> EditLog:
     """The part of `saved` that still holds: its items are as they were, and not needed again."""
-    items = request.items
-    changes = {
-        item_id: change
-        for item_id, change in saved.changes.items()
-        if item_id in items and items[item_id].digest == change.digest
-    }
-    for item_id in spared:
-        if item_id in changes and changes[item_id].fate != "shrunk":
-            del changes[item_id]
+    items, made = request.items, saved.changes
+    # In a history that was only added to, a message that is still there is still the same.
+    suspects = made if rewound else [*itertools.filterfalse(items.__contains__, made), *request.schemas]
+    void = {i for i in suspects if i in made and (i not in items or items[i].digest != made[i].digest)}
+    void |= {i for i in spared if i in made and made[i].fate != "shrunk"}
+
+    def cited(note: Note) -> bool:
+        return all(i in items and items[i].digest == digest for i, digest in note.cites)
+
+    if not void and all(map(cited, saved.notes.values())):
+        return saved
+    changes = {item_id: change for item_id, change in made.items() if item_id not in void}
     notes = {}
     for note_id, note in saved.notes.items():
-        cited = all(i in items and items[i].digest == digest for i, digest in note.cites)
-        if cited and all(map(changes.__contains__, note.sources)):
+        if cited(note) and all(map(changes.__contains__, note.sources)):
             notes[note_id] = note
         else:
             for source in note.sources:

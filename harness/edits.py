@@ -7,6 +7,7 @@ never do, since records are given anew each turn.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from turnbudget.harness.items import Position
@@ -96,3 +97,14 @@ class EditLog:
     changes: Mapping[str, Change] = field(default_factory=dict)
     notes: Mapping[str, Note] = field(default_factory=dict)
     ranking: tuple[str, ...] = ()
+
+    # Worked out once for a log, which stays the same object between rewrites.
+
+    @cached_property
+    def fates(self) -> dict[str, tuple[Literal["shrunk", "folded", "omitted"], str]]:
+        shared = {change[:2]: change[:2] for change in self.changes.values()}
+        return {item_id: shared[change[:2]] for item_id, change in self.changes.items()}
+
+    @cached_property
+    def gone(self) -> frozenset[str]:
+        return frozenset(item_id for item_id, change in self.changes.items() if not change.texts)

@@ -88,8 +88,9 @@ def _first_draft(request: Request, state: SessionState, held: bool) -> Draft:
     _check_required(request)
     # In an edited history, a message that was dropped may have become the task.
     spared = [*request.locked, *([request.task.id] if request.task and state.rewound else [])]
-    log = editing.replay(state.log, request, [*spared, *(i for i in request.tools if i in request.pinned)])
-    if log.changes and (held or request.transcript.tokens > 2 * request.settings.budget):
+    spared += (tool_id for tool_id in request.tools if tool_id in request.pinned)
+    log = editing.replay(state.log, request, spared, state.rewound)
+    if log.changes and (held or request.transcript.totals.tokens > 2 * request.settings.budget):
         return Draft(request, log)
     draft = Draft(request, EditLog({i: log.changes[i] for i in request.tools if i in log.changes}))
     if not draft.fits and draft.used <= NEAR * draft.room + 16:
@@ -100,8 +101,7 @@ def _first_draft(request: Request, state: SessionState, held: bool) -> Draft:
 
 def _check_required(request: Request) -> None:
     """Fails before a policy spends anything, when what cannot shrink is too big already."""
-    rigid = [item for item in request.items.values() if item.kind == "system" or item.pinned]
-    if sum(item.tokens for item in rigid) + request.settings.reserve > request.settings.budget:
+    if sum(item.tokens for item in request.rigid) + request.settings.reserve > request.settings.budget:
         items = [
             i
             for i in request.items.values()

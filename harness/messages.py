@@ -20,6 +20,7 @@ ROLES = {
 TEXT_BLOCKS = ("text", "input_text", "output_text")
 CALL_BLOCKS = ("tool_use", "tool_call", "invalid_tool_call", "function_call")
 SEALED_CHARS_PER_TOKEN = 4  # encrypted reasoning is billed as the text that it hides
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 class Call(NamedTuple):
@@ -61,7 +62,7 @@ def digest_of(text: str) -> str:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
 
 
 def read_message(native: Any, source: str, counter: Counter) -> Message:
@@ -130,10 +131,11 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
 def _blocks(content: Any) -> list[dict[str, Any]]:
     if content is None:
         return []
-    listed = [content] if isinstance(content, str) else content
-    if not isinstance(listed, list) or not all(isinstance(block, str | dict) for block in listed):
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list) or not all(isinstance(block, str | dict) for block in content):
         raise InvalidInput("its content must be a string or a list of blocks")
-    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in listed]
+    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
     for block in blocks:
         if not isinstance(block.get("type", ""), str):
             raise InvalidInput("a block's type must be a string")

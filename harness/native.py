@@ -4,7 +4,9 @@ A message is never converted. LangChain messages, OpenAI and Anthropic dicts, an
 reply objects are all seen as one mapping of fields, and only an edited message is copied.
 """
 
-from collections.abc import Mapping
+import contextlib
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -15,14 +17,18 @@ from turnbudget.harness.errors import InvalidInput
 
 PINNED = "pinned"
 M = TypeVar("M")
+_ATTRIBUTES = operator.attrgetter("__dict__")
+_EMPTY: dict[type, Any] = {dict: {}, list: []}  # shared by all snapshots, so that they stay in the CPU cache
+_ATOMS = (str, int, float)
+_SENT_CONTAINERS = ("content", "additional_kwargs", "tool_calls", "invalid_tool_calls")
 
 
 def plain(value: Any) -> Any:
     """A copy made of dicts and lists alone. Strings are shared, so comparing it is cheap."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, _ATOMS):
         return value
-    if isinstance(value, Mapping):
-        return {key: plain(child) for key, child in value.items()}
+    if type(value) is dict or isinstance(value, Mapping):
+        return {key: child if type(child) is str else plain(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
         return [plain(child) for child in value]
     if isinstance(value, BaseModel):
@@ -54,6 +60,23 @@ def _langchain_fields(message: BaseMessage) -> dict[str, Any]:
     elif own.get("tool_calls") or own.get("invalid_tool_calls"):
         found["tool_calls"] = own["tool_calls"] + own["invalid_tool_calls"]
     return found
+
+
+def states(messages: Sequence[Any]) -> list[Any]:
+    """What to compare with each message's `snapshot`. It is far quicker to get than its fields."""
+    if isinstance(messages[0], BaseMessage):
+        with contextlib.suppress(AttributeError):
+            return list(map(_ATTRIBUTES, messages))
+    return [message if type(message) is dict else getattr(message, "__dict__", None) for message in messages]
+
+
+def snapshot(message: Any, plain_fields: dict[str, Any]) -> Any:
+    """Equal to the message's state only for as long as what it sends is unchanged."""
+    if not isinstance(message, BaseMessage):
+        return plain_fields if type(message) is dict else False
+    own = message.__dict__
+    copies = {key: plain(own[key]) for key in _SENT_CONTAINERS if key in own}
+    return own | {key: copy or _EMPTY.get(type(copy), copy) for key, copy in copies.items()}
 
 
 def with_content(message: Any, content: Any) -> Any:

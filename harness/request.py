@@ -1,6 +1,7 @@
 """Everything that the caller gave for one turn, as items, and which of them are required."""
 
 import collections
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,8 @@ from turnbudget.harness.native import PINNED, plain, without_pin
 from turnbudget.harness.records import Record, Templates, read_records
 from turnbudget.harness.rules import NO_RULES, RuleChoice
 from turnbudget.harness.transcript import Transcript
+
+_position = operator.attrgetter("position")
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,14 @@ class Request:
             raise InvalidInput("the prompt template holds {question}, but there is no user message")
         self._noted, unseen = notes.locate(self.notes, conversation)
         added = [*records, *self._notes(unseen)]
-        ordered = sorted([*conversation, *added], key=lambda item: item.position) if added else conversation
-        self.items = {item.id: item for item in (*head, *ordered)}
-        self.pinned = {item.id for item in self.items.values() if item.pinned}
+        self.beside = [*head, *added]  # every item that is not of the conversation
+        self.items = {item.id: item for item in head}
+        if added:
+            self.items |= {item.id: item for item in sorted([*conversation, *added], key=_position)}
+        else:
+            self.items |= self.transcript.by_id
+        self.rigid = [i for i in (*self.beside, *self.transcript.rigid) if i.pinned or i.kind == "system"]
+        self.pinned = {item.id for item in self.rigid if item.pinned}
 
     @property
     def locked(self) -> dict[str, str]:

@@ -1,53 +1,111 @@
-"""A conversation read into items. Reading it again costs a comparison for each old message."""
+"""A conversation read into items. Reading it again costs a comparison for each old message.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+Whatever else a turn needs of the whole history is kept up here as messages are added.
+"""
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.items import Item, group
 from turnbudget.harness.messages import Message, digest_of, read_message
-from turnbudget.harness.native import fields, plain
+from turnbudget.harness.native import fields, plain, snapshot, states
+
+BLOCK = 256  # messages compared in one go, which holds the interpreter's lock
+
+
+class Totals(NamedTuple):
+    """Of all the messages up to some point."""
+
+    digest: str = ""  # without system text, which often holds the time
+    tokens: int = 0
+    system: int = 0
+    media: int = 0
+    overhead: int = 0
+
+    def plus(self, message: Message) -> "Totals":
+        system = message.role == "system"
+        return Totals(
+            digest_of(self.digest + ("" if system else message.digest)),
+            self.tokens + message.tokens,
+            self.system + (message.tokens - message.media - message.overhead if system else 0),
+            self.media + message.media,
+            self.overhead + message.overhead,
+        )
 
 
 @dataclass(frozen=True)
 class Transcript:
-    messages: Sequence[Message] = ()
-    items: Sequence[Item] = ()
+    messages: list[Message] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    by_id: Mapping[str, Item] = field(default_factory=dict)
+    rigid: Sequence[Item] = ()  # system messages and pinned items
+    _totals: list[Totals] = field(default_factory=lambda: [Totals()])  # for each length
+    _snapshots: list[Any] = field(default_factory=list)
 
     @property
     def task(self) -> Item | None:
         return next((item for item in self.items if item.role == "user"), None)
 
     @property
-    def tokens(self) -> int:
-        return sum([item.tokens for item in self.items])
+    def totals(self) -> Totals:
+        return self._totals[-1]
+
+    def mark(self, length: int) -> tuple[int, str]:
+        """Identifies the first `length` messages."""
+        length = max(0, min(length, len(self.messages)))
+        return length, self._totals[length].digest
 
     def reread(self, natives: Sequence[Any], counter: Counter) -> "Transcript":
         """The transcript of `natives`, reusing every message that is still the same."""
-        messages = list(self.messages[: len(natives)])
-        changed = [i for i, message in enumerate(messages) if not _same(natives[i], message)]
-        unchanged = changed[0] if changed else len(messages)
-        for index in changed:
-            messages[index] = read_message(natives[index], f"m{index}", counter)
-        messages += (read_message(natives[i], f"m{i}", counter) for i in range(len(messages), len(natives)))
+        messages, snapshots = self.messages[: len(natives)], self._snapshots[: len(natives)]
+        unchanged = len(messages)
+        for index in self._suspects(natives):
+            if not _same(natives[index], messages[index]):
+                messages[index] = read_message(natives[index], f"m{index}", counter)
+                unchanged = min(unchanged, index)
+            snapshots[index] = snapshot(natives[index], messages[index].fields)
+        for index in range(len(messages), len(natives)):
+            messages.append(read_message(natives[index], f"m{index}", counter))
+            snapshots.append(snapshot(natives[index], messages[index].fields))
+        totals = self._totals[: unchanged + 1]
+        for message in messages[unchanged:]:
+            totals.append(totals[-1].plus(message))
 
-        items = list(self.items)
-        while items and items[-1].position[0] >= unchanged:
-            items.pop()
-        start = items.pop().position[0] if items else 0  # the last step may have gained results
-        return Transcript(messages, [*items, *group(messages, start)])
+        # The last step is grouped again, since it may have gained results.
+        kept = max(0, bisect.bisect_left(self.items, unchanged, key=lambda item: item.position[0]) - 1)
+        start = self.items[kept].position[0] if self.items else 0
+        fresh, by_id = list(group(messages, start)), dict(self.by_id)
+        for item in self.items[kept:]:
+            del by_id[item.id]
+        by_id.update((item.id, item) for item in fresh)
+        rigid = [item for item in self.rigid if item.position[0] < start]
+        rigid += (item for item in fresh if item.pinned or item.kind == "system")
+        return Transcript(messages, self.items[:kept] + fresh, by_id, rigid, totals, snapshots)
 
-    def mark(self, length: int) -> tuple[int, str]:
-        """Identifies the first `length` messages. System text is left out: it often holds the time."""
-        digests = [message.digest for message in self.messages[:length] if message.role != "system"]
-        return min(length, len(self.messages)), digest_of("".join(digests))
+    def _suspects(self, natives: Sequence[Any]) -> Iterator[int]:
+        """The places of the messages that may have changed since they were read."""
+        known = min(len(natives), len(self.messages))
+        for start in range(0, known, BLOCK):
+            stop = min(known, start + BLOCK)
+            now, before = states(natives[start:stop]), self._snapshots[start:stop]
+            if not _equal(now, before):
+                yield from (start + i for i in range(stop - start) if not _equal(now[i], before[i]))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except Exception:  # a message may carry anything, such as an array that will not be compared
+        return False
 
 
 def _same(native: Any, message: Message) -> bool:
     try:
         found = fields(native)
-        return found == message.fields or plain(found) == message.fields
+        return _equal(found, message.fields) or _equal(plain(found), message.fields)
     except (InvalidInput, RecursionError):
         return False  # reading it names the fault

@@ -16,7 +16,8 @@ from turnbudget.policies.speech import forceful
 from turnbudget.policies.text import bare, described, is_error, is_long, parsed_json, sealed, user_terms
 
 TAG = "<digest>"
-HORIZON = 24  # how many times its own size a digest looks back for values
+# How many times its own size a digest looks back for values. A large one is filled from nearer by.
+HORIZON, LEAST_HORIZON, FAR = 24, 6, 120_000
 
 # Claims on the room, in this order, before anything competes for it.
 USER_SHARES = {2: 0.7, 1: 0.45, 0: 0.15}  # for all the user's words of at least this force
@@ -45,7 +46,8 @@ def write_digest(folded: Sequence[Item], staying: Sequence[Item], room: int, vie
 
     earlier = "\n".join(item.text for item in folded if item.kind == "note")
     cited = set(re.findall(r"^m\d+", earlier, re.MULTILINE))
-    outline = _Outline(sources, _horizon(sources, HORIZON * room), cited, user_terms(view))
+    reach = max(LEAST_HORIZON * room, min(HORIZON * room, FAR))
+    outline = _Outline(sources, _horizon(sources, reach), cited, user_terms(view))
     weights = outline.weights()
     for item in staying:
         for value in values_in(item.text).union(*map(_passed, item.calls)):

@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Iterator, Sequence
 
 from pydantic import Field, PositiveInt
@@ -26,7 +27,8 @@ class Tools(BasePolicy):
     ranker: Ranker = Field(default=None, exclude=True, repr=False)
 
     def edits(self, view: View) -> Iterator[Edit]:
-        catalogue = [item for item in view.given.values() if item.kind == "tool"]
+        head = itertools.takewhile(lambda item: item.kind in ("system", "tool"), view.given.values())
+        catalogue = [item for item in head if item.kind == "tool"]
         size = sum(tool.tokens for tool in view.tools)
         total = view.room + size
         allowance = self.allowance or max(total // 2, int(0.9 * total) - view.used)
