@@ -9,7 +9,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files import read_json
+from turnbudget.harness.files import name_of, read_text
+from turnbudget.harness.json_file import JsonFile, Place
 
 PROBLEMS_SHOWN = 3
 
@@ -20,18 +21,19 @@ class Schema(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(read_json(path), source=str(path))
+        file = JsonFile(read_text(path), name_of(path))
+        return cls.parse(file.only(), source=file)
 
     @classmethod
-    def parse(cls, data: object, *, source: str) -> Self:
+    def parse(cls, data: object, *, source: str | JsonFile) -> Self:
         """Validate `data`, or raise InvalidInput naming `source`, the place and the cause."""
         if not isinstance(data, dict):
             keys = ", ".join(name for name, field in cls.model_fields.items() if field.is_required())
-            raise InvalidInput(f"{source}: expected a JSON object with {keys}")
+            raise InvalidInput(f"{_where(source, ())}: expected a JSON object with {keys}")
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise InvalidInput(f"{source}: {_explain(error)}") from None
+            raise InvalidInput(_explain(error, source)) from None
 
     def content(self) -> dict[str, Any]:
         """The data to hash. Defaults are left out, so a new optional field keeps old hashes valid."""
@@ -60,12 +62,19 @@ def fixture(name: str) -> Path:
     return Path(str(resources.files("turnbudget") / "fixtures" / name))
 
 
-def _explain(error: ValidationError) -> str:
-    problems = []
+def _where(source: str | JsonFile, steps: Place) -> str:
+    return source if isinstance(source, str) else f"{source.name}, line {source.line((0, *steps))}"
+
+
+def _explain(error: ValidationError, source: str | JsonFile) -> str:
+    problems, last = [], None
     for problem in error.errors()[:PROBLEMS_SHOWN]:
         place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
         cause = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-        problems.append(f"{place.lstrip('.')}: {cause.removeprefix('Value error, ')}".removeprefix(": "))
+        where = _where(source, problem["loc"])
+        said = (where if where != last else "", place.lstrip("."), cause.removeprefix("Value error, "))
+        problems.append(": ".join(filter(None, said)))
+        last = where
     if error.error_count() > PROBLEMS_SHOWN:
         problems.append(f"and {error.error_count() - PROBLEMS_SHOWN} more")
     return "; ".join(problems)

@@ -2,8 +2,13 @@
 
 import re
 
-# Control characters other than tab and newline, lone surrogates, and direction overrides.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters other than tab and newline
+    r"\u2028\u2029"  # line breaks that only some terminals obey
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # they change the direction of the text around them
+    r"\U000e0000-\U000e007f"  # tags, which a model reads and a person cannot see
+    r"\ud800-\udfff]"  # lone surrogates cannot be encoded
+)
 
 
 def printable(text: str) -> str:

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml  # type: ignore[import-untyped, unused-ignore]
+import yaml
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import line_at
 
 MAX_DEPTH = 50
 MAX_ALIASED = 10_000_000  # characters that all aliases together may stand for
@@ -50,12 +51,12 @@ class Tree:
         try:
             self._read(yaml.parse(text, _PARSER))
         except yaml.MarkedYAMLError as error:
-            at = min(error.problem_mark.index, len(text) - 1)
+            at = min(error.problem_mark.index if error.problem_mark else 0, len(text) - 1)
             begun = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
             raise self.error(at, f"not valid YAML: {error.problem}{begun or ''}") from None
 
     def line(self, at: int) -> int:
-        return self.text.count("\n", 0, at) + 1
+        return line_at(self.text, at)
 
     def error(self, at: int, cause: str) -> InvalidInput:
         return InvalidInput(f"{self.name}, line {self.line(at)}: {cause}")
@@ -67,12 +68,12 @@ class Tree:
                 if self.root.value is None:
                     self.root = node
                 elif node.value is not None:
-                    raise self.error(event.start_mark.index, "a second YAML document; remove the ---")
+                    raise self.error(_start(event), "a second YAML document; remove the ---")
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
-        node = Node(None, event.start_mark.index, event.end_mark.index)
+        node = Node(None, _start(event), _end(event))
         if isinstance(event, yaml.AliasEvent):
-            self._resolve(node, event.anchor)
+            self._resolve(node, str(event.anchor))
         elif isinstance(event, yaml.ScalarEvent):
             node.value = event.value if event.style else _typed(event.value)
             node.size += len(event.value)
@@ -82,7 +83,7 @@ class Tree:
             while not isinstance(inner := next(events), yaml.CollectionEndEvent):
                 node.children.append(self._node(inner, events, depth + 1))
             node.flow = bool(event.flow_style)
-            node.end = inner.end_mark.index if node.flow else node.children[-1].end
+            node.end = _end(inner) if node.flow else node.children[-1].end
             node.size += sum(child.size for child in node.children)
             node.depth = 1 + max((child.depth for child in node.children), default=0)
             is_mapping = isinstance(event, yaml.MappingStartEvent)
@@ -118,6 +119,14 @@ class Tree:
             else:
                 own[str(key.value)] = value.value
         return inherited | own
+
+
+def _start(event: Any) -> int:
+    return int(event.start_mark.index)
+
+
+def _end(event: Any) -> int:
+    return int(event.end_mark.index)
 
 
 def _typed(text: str) -> Any:

@@ -28,7 +28,9 @@ async def replay_all(
             raise InvalidInput(f"conversation {recording.id}: {error}") from None
     turns = sum(len(script.cues) for script in scripts)
     if not turns:
-        raise InvalidInput("there is nothing to replay: no assistant message follows a user's")
+        said = any(recording.messages for recording in recordings)
+        cause = "no assistant message follows a user's" if said else "it has records but no messages"
+        raise InvalidInput(f"there is nothing to replay: {cause}")
 
     async def comparison(limit: Limit) -> Comparison:
         untrimmed = []

@@ -90,7 +90,7 @@ def test_records_come_oldest_first_with_their_pins():
 def test_a_bad_task_file_is_explained(tmp_path, data, cause):
     path = tmp_path / "tasks.json"
     path.write_text(json.dumps(data))
-    with pytest.raises(InvalidInput, match=rf"tasks\.json: .*{re.escape(cause)}"):
+    with pytest.raises(InvalidInput, match=rf"tasks\.json, line 1: .*{re.escape(cause)}"):
         TaskSet.read(path)
 
 

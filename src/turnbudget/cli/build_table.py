@@ -1,6 +1,7 @@
 """One build, for reading in a terminal."""
 
 import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from rich.text import Text
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.ledger import LedgerEntry, Outcome
 from turnbudget.harness.ledger_log import rebuild_turn
-from turnbudget.harness.messages import Message, read_message
+from turnbudget.harness.messages import Message, read_message, read_system
 from turnbudget.harness.terminal import printable
 from turnbudget.harness.transcript_file import Recording
 from turnbudget.harness.turn import Built
@@ -20,15 +21,18 @@ from turnbudget.policies.text import clipped
 
 LONG_RUN = 6  # more neighbours with one fate than this are shown by their ends
 COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
+_COUNTER = Counter("chars", len)
 
 
 def show_build(given: Recording, built: Built, console: Console) -> None:
     entry = built.ledger
     console.rule("What the model receives")
-    system = [{"role": "system", "content": built.system}] if built.system else []
-    for message in map(_read, system + built.messages):
+    system = [read_system(built.system, _COUNTER)] if built.system else []
+    for message in (*system, *map(_read, built.messages)):
         console.print(Text(message.role, "bold"))
-        console.print(_text("\n".join(_lines(message)) + "\n"), soft_wrap=True)
+        # Indented, so that no line of a message can pass for a role or an outcome.
+        said = textwrap.indent(printable("\n".join(_lines(message))), "  ")
+        console.out(said + "\n", highlight=False)
     console.rule("What became of each item")
     console.print(_fates(given, entry))
     console.print(_line_items(entry))
@@ -80,7 +84,7 @@ def _line_items(entry: LedgerEntry) -> Table:
 
 
 def _read(native: Any) -> Message:
-    return read_message(native, "", Counter("chars", len))
+    return read_message(native, "", _COUNTER)
 
 
 def _lines(message: Message) -> Iterator[str]:
@@ -91,4 +95,4 @@ def _lines(message: Message) -> Iterator[str]:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+    return Text(printable(text).replace("\n", "\\n"), style)

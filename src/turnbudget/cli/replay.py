@@ -1,6 +1,7 @@
 """`turnbudget eval replay`: policies side by side on recorded runs."""
 
 import asyncio
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import typer
 from rich.console import Console, Group
 from rich.text import Text
 
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import name_of
 from turnbudget.harness.terminal import printable
 
 DEFAULT_SHARE = 0.25
@@ -15,7 +18,7 @@ DEFAULT_SHARE = 0.25
 
 def replay(
     transcripts: Annotated[
-        Path | None, typer.Argument(help="OpenAI or Anthropic conversations. By default a bundled sample.")
+        Path | None, typer.Argument(help="Conversations; - for standard input. By default a bundled sample.")
     ] = None,
     policy: Annotated[
         list[str] | None, typer.Option(help="A name or a chain; repeat to compare. By default all.")
@@ -57,7 +60,8 @@ def replay(
     }
     asked = Settings.parse(options, source="options")
     settings = asked.swept() if plot else asked
-    recordings = read_recordings(transcripts or fixture("agent.json"))
+    file = transcripts or fixture("agent.json")
+    recordings = read_recordings(file)
     if plot:
         check_destination(plot)
 
@@ -68,10 +72,13 @@ def replay(
     with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as progress:
         plays = len(recordings) * len(settings.policies) * len(settings.limits)
         bar = progress.add_task("Replaying", total=plays)
-        results = asyncio.run(replay_all(recordings, settings, lambda: progress.advance(bar)))
+        try:
+            results = asyncio.run(replay_all(recordings, settings, lambda: progress.advance(bar)))
+        except InvalidInput as error:
+            raise InvalidInput(f"{name_of(file)}: {error}") from None
 
     if as_json:
-        print(results.model_dump_json(indent=2))
+        print(json.dumps(results.model_dump(mode="json"), indent=2))  # in ASCII, which no terminal obeys
     else:
         Console().print(Group(*overview(results, asked.limits)))
     if plot:
