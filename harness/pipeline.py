@@ -78,12 +78,15 @@ class Pipeline:
         return turn
 
     async def _commit(self, given: Given, turn: Turn) -> None:
-        """Builds on the session's saved state, and again if another turn changed that meanwhile."""
+        """Builds on the session's saved state, and again if another turn changed that meanwhile.
+
+        New edits are saved anyway: they may be paid for, and hold only for the content that they saw.
+        """
         for lost in range(REBUILDS + 1):
             request, last, based_on = await asyncio.to_thread(self._read, given, turn.entry)
             fitted = await fit(request, self.policies, last, self.threshold)
             with contextlib.suppress(Conflict):
-                expected = based_on if lost < REBUILDS else None
+                expected = based_on if lost < REBUILDS and fitted.to_save == last.log else None
                 await _uncancelled(self._save, request, fitted, last, turn, expected)
                 return
 

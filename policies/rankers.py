@@ -30,6 +30,11 @@ def _scorer(given: Any) -> Any:
 Ranker = Annotated[Any, AfterValidator(_scorer)]
 
 
+def capacity(ranker: Scorer) -> int:
+    """How many texts to ask about. An embedding is made once, but other rankers read each text anew."""
+    return 5000 if isinstance(ranker, _Similarity) else 120
+
+
 def closeness(ranker: Scorer, query: str, texts: Sequence[str], view: View) -> list[float]:
     """Scores from 0 to 1 by rank, since every ranker has its own scale. If it fails, all are 0."""
     call, started = (

@@ -12,6 +12,7 @@ from turnbudget.policies.text import is_error, with_gaps
 
 DETAIL = 0.1  # the worth of an ordinary field, where one that holds a value has 1
 ERROR = 20
+ENVELOPE = 2  # a short field of the document itself, such as a total or a cursor, speaks for all rows
 MATCH = 3  # the factor for a row that holds the user's words
 ROWS = 400  # from each end of a list, apart from rows with errors or matches
 
@@ -56,6 +57,8 @@ class _Tree:
             worth = (
                 ERROR if is_error(text) else weight * DETAIL * (0.1 if value is None else 1 + len(text) / 40)
             )
+            if label and parent.parent and not parent.parent.parent and len(text) <= LINE // 2:
+                worth = max(worth, weight * ENVELOPE)
             node, rows, is_table = parent.add(text, values, worth), [], False
         self._held[node] = (key, value)
         for place, (field, child) in enumerate(rows):

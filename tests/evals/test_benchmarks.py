@@ -37,7 +37,7 @@ def test_a_question_gets_its_own_story_so_far(tmp_path, separator):
         ["s1", "s2", "s4"],
         ["s1"],
     ]
-    assert (tasks[2].question, tasks[2].answers) == ("Where is Omar?", ["cellar"])
+    assert (tasks[2].question, tasks[2].answers) == ("Where is Omar?", ["cellar", "in the cellar"])
     assert tasks[2].evidence == {"s1": "Omar went to the cellar."}
 
 

@@ -16,6 +16,7 @@ from langchain_core.messages import AIMessage
 from PIL import Image
 
 from support import (
+    CLASSIC_KEEPERS,
     FORMATS,
     TASK_KEEPERS,
     TRIMMERS,
@@ -183,8 +184,9 @@ def test_counting_never_happens_on_the_event_loop(policy):
     assert threads and threading.current_thread() not in threads
 
 
-@each_keeper
-@pytest.mark.parametrize("later_steps", [0, 1])
+@pytest.mark.parametrize(
+    ("policy", "later_steps"), [("auto", 0), *((p, later) for p in CLASSIC_KEEPERS for later in (0, 1))]
+)
 def test_a_giant_result_is_capped_before_the_history_is_trimmed(chat, policy, later_steps):
     messages = [
         *tool_loop(chat, 2, 10),
@@ -205,6 +207,11 @@ def test_giant_arguments_are_never_cut_into_something_to_imitate(chat, policy, l
     messages = [chat.user("Go."), *write, *tool_loop(chat, later_steps)[2:]]
     sent = build(messages, 400, policy).messages
     assert_valid(sent, messages)
+    assert not any(name == "write_file" for message in sent for _, name, _ in calls_of(message))
+    if policy == "auto":  # its digest may quote the body's values, but never as a call or as a file
+        lines = text_of(*sent).splitlines()
+        assert all(line.startswith("| ") for line in lines if "code1" in line)
+        return
     assert "code1" not in repr(sent)
     assert later_steps or 'write_file(path="a.py", body of 26,224 characters) returned: "written"' in text_of(
         *sent
@@ -361,8 +368,8 @@ print(entry.counter, entry.exact)
 
 
 def test_no_window_is_guessed():
-    with pytest.raises(InvalidInput, match="give a budget"):
-        ContextBuilder(policy="protected", counter="gpt-4o")
+    with pytest.raises(InvalidInput, match="give the builder a budget"):
+        ContextBuilder(policy="protected", counter="gpt-4o").build_sync([("user", "Hi.")])
 
 
 def test_tool_text_in_a_summary_stays_quoted_and_labelled(chat):

@@ -25,7 +25,8 @@ def test_every_recorded_run_builds_under_every_policy(name):
         for policy in ["protected", TRIMMERS[number % len(TRIMMERS)]]:
             built = ContextBuilder(budget, ["cap", policy], counter="gpt-4o").build_sync(messages, **rest)
             assert_valid(built.messages, messages)
-            assert whole.build_sync(built.messages, **rest).ledger.tokens == built.ledger.tokens <= budget
+            recounted = whole.build_sync(built.messages, built.tools, built.system)
+            assert recounted.ledger.tokens == built.ledger.tokens <= budget
         assert run == before
 
 

@@ -32,7 +32,7 @@ def test_on_overflow_the_relevant_tools_stay_in_their_order(chat):
     built = build([chat.user("Cancel my flight.")], 200, "auto", tools=CATALOGUE)
     assert {"get_flight", "cancel_flight"} <= set(names(built))
     assert built.tools == [tool for tool in CATALOGUE if tool in built.tools]
-    assert "tool:get_music" in built.ledger.changes[-1].ids
+    assert "tool:get_music" in next(c.ids for c in built.ledger.changes if c.fate == "omitted")
 
 
 def test_pinned_chosen_and_used_tools_stay(chat):
