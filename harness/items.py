@@ -1,4 +1,4 @@
-"""Items, the units that may be cut. A call and all its results are one item."""
+"""Items, the units that may be cut. A reply, its calls and all their results are one item."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -54,11 +54,9 @@ def span_id(first: int, last: int) -> str:
 def group(messages: Sequence[Message], start: int = 0) -> Iterator[Item]:
     """The legal cuts of a conversation. Results pair by position, since runs reuse call ids."""
     while start < len(messages):
-        stop = start + 1
         if messages[start].role == "tool":
             raise InvalidInput(f"message m{start}: a tool result must follow the message that made its call")
-        while messages[start].calls and stop < len(messages) and messages[stop].role == "tool":
-            stop += 1
+        stop = _reply_end(messages, start) if messages[start].role == "assistant" else start + 1
         item = _item(tuple(messages[start:stop]), start)
         if item.awaits_results and stop < len(messages):
             raise InvalidInput(f"message m{start}: a tool call has no result before message m{stop}")
@@ -66,19 +64,39 @@ def group(messages: Sequence[Message], start: int = 0) -> Iterator[Item]:
         start = stop
 
 
+def _reply_end(messages: Sequence[Message], start: int) -> int:
+    """Where a reply ends, with its results. It may take several messages, which are then linked."""
+    waiting = len(messages[start].calls)
+    called, in_fragments, answered = waiting > 0, messages[start].link == "fragment", False
+    for index in range(start + 1, len(messages)):
+        message = messages[index]
+        fragment = message.link == "fragment"
+        goes_on = (fragment or in_fragments) and (waiting > 0 or not answered)
+        if message.role == "tool" and (called or in_fragments):
+            waiting -= sum(part.call is not None for part in message.parts)
+            answered = not fragment
+        elif message.role == "assistant" and (goes_on or message.link == "sequel"):
+            waiting += len(message.calls)
+            called, in_fragments = called or waiting > 0, in_fragments or fragment
+        else:
+            return index
+    return len(messages)
+
+
 def _item(messages: tuple[Message, ...], start: int) -> Item:
     first = messages[0]
-    waiting = list(first.calls)
+    calls = tuple([call for message in messages for call in message.calls])
+    waiting = list(calls)
     parts = itertools.chain.from_iterable(message.parts for message in messages)
     return Item(
         id=span_id(start, start + len(messages) - 1),
-        kind="step" if first.calls else "system" if first.role == "system" else "message",
-        parts=tuple(_paired(part, waiting) for part in parts),
+        kind="step" if calls else "system" if first.role == "system" else "message",
+        parts=tuple(_paired(part, waiting) for part in parts) or (Part(first.role, "", 0, f"m{start}"),),
         tokens=sum(message.tokens for message in messages),
         digest="".join(message.digest for message in messages),
         position=(start, MESSAGE, 0),
         pinned=any(map(is_pinned, messages)),
-        calls=first.calls,
+        calls=calls,
         messages=messages,
     )
 

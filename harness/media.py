@@ -13,9 +13,9 @@ from typing import Any
 
 from PIL import Image
 
-IMAGES = {"image", "image_url", "input_image"}
+IMAGES = {"image", "image_url", "input_image", "computer_screenshot", "image_generation_call"}
 AUDIO = {"audio", "input_audio"}
-FILES = {"file", "input_file", "document", "video", "media"}
+FILES = {"file", "input_file", "document", "video", "input_video", "media", "item_reference"}
 
 UNKNOWN_SIZE = 1600  # about a full-size image or one dense page
 LOW_DETAIL = 85
@@ -25,7 +25,19 @@ TEXT_BYTES_PER_TOKEN = 3
 FILE_BYTES_PER_PAGE = 100_000
 PAGE = 2300  # a PDF page is sent as its text and its picture
 
-_PAYLOAD_KEYS = ("data", "base64", "file_data", "url", "image_url", "source", "input_audio", "file")
+_PAYLOAD_KEYS = (
+    "data",
+    "base64",
+    "file_data",
+    "url",
+    "image_url",
+    "audio_url",
+    "video_url",
+    "result",
+    "source",
+    "input_audio",
+    "file",
+)
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
@@ -44,7 +56,7 @@ def media_tokens(block: Mapping[str, Any]) -> int:
         return UNKNOWN_SIZE
     if block["type"] in AUDIO or mime.startswith("audio/"):
         return math.ceil(len(data) / AUDIO_BYTES_PER_TOKEN)
-    if block["type"] == "video" or mime.startswith("video/"):
+    if block["type"] in ("video", "input_video") or mime.startswith("video/"):
         return math.ceil(len(data) / VIDEO_BYTES_PER_TOKEN)
     if mime.startswith("text/") or mime.endswith(("json", "xml")):
         return math.ceil(len(data) / TEXT_BYTES_PER_TOKEN)

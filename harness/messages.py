@@ -1,15 +1,17 @@
-"""Reads one message of any format into its parts, and writes edits back in that format."""
+"""Reads one message of any format into its parts."""
 
 import hashlib
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
+from turnbudget.harness import response_items
+from turnbudget.harness.blocks import CALL_BLOCKS, answers_earlier_call, blocks_of, is_signed_thinking, weigh
+from turnbudget.harness.blocks import to_json as to_json
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.media import UNKNOWN_SIZE, is_media, media_tokens
-from turnbudget.harness.native import PINNED, fields, plain, with_content
+from turnbudget.harness.media import UNKNOWN_SIZE
+from turnbudget.harness.native import PINNED, fields, plain
 
 ROLES = {
     **dict.fromkeys(("system", "developer", "systemmessagechunk"), "system"),
@@ -17,10 +19,8 @@ ROLES = {
     **dict.fromkeys(("assistant", "ai", "aimessagechunk"), "assistant"),
     **dict.fromkeys(("tool", "function", "toolmessagechunk"), "tool"),
 }
-TEXT_BLOCKS = ("text", "input_text", "output_text")
-CALL_BLOCKS = ("tool_use", "tool_call", "invalid_tool_call", "function_call")
-SEALED_CHARS_PER_TOKEN = 4  # encrypted reasoning is billed as the text that it hides
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+# A fragment is one of several items that make up a reply. A sequel finishes the reply before it.
+Link = Literal["", "fragment", "sequel"]
 
 
 class Call(NamedTuple):
@@ -55,19 +55,18 @@ class Message:
     thinking: bool  # holds reasoning that is signed against everything before it
     digest: str
     fields: dict[str, Any]  # a snapshot, to notice a later change in place
+    link: Link = ""
 
 
 def digest_of(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=10).hexdigest()
 
 
-def to_json(value: Any) -> str:
-    return _ENCODER.encode(value)
-
-
 def read_message(native: Any, source: str, counter: Counter) -> Message:
     try:
-        return _read(plain(fields(native)), source, counter)
+        found = plain(fields(native))
+        is_item = "type" in found and response_items.is_item(found)
+        return (_read_item if is_item else _read)(found, source, counter)
     except InvalidInput as error:
         raise InvalidInput(f"message {source}: {error}") from None
     except RecursionError:
@@ -85,7 +84,7 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
     if role is None:
         problem = f"its role {found['role']!r} is unknown" if "role" in found else "it has no role"
         raise InvalidInput(f"{problem}; expected system, developer, user, assistant or tool")
-    blocks = _blocks(found.get("content"))
+    blocks = blocks_of(found.get("content"))
     calls = _calls(found, blocks)
     if calls and role != "assistant":
         raise InvalidInput(f"only an assistant message can call tools, not a {role} message")
@@ -97,10 +96,10 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
         blocks = []
     for index, block in enumerate(blocks):
         if block.get("type") == "tool_result":
-            inner, failed = _blocks(block.get("content")), bool(block.get("is_error"))
+            inner, failed = blocks_of(block.get("content")), bool(block.get("is_error"))
             parts.append(_result(inner, block.get("tool_use_id"), failed, index, source, counter))
     results = len(parts)
-    text, media, hidden = _weigh(
+    text, media, hidden = weigh(
         [b for b in blocks if b.get("type") not in ("tool_result", *CALL_BLOCKS)], counter
     )
     if text or not (parts or calls):
@@ -122,26 +121,30 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
         media=media + sum(part.media for part in parts),
         overhead=overhead,
         hidden=hidden,
-        thinking=any(map(_is_signed_thinking, blocks)),
+        thinking=any(map(is_signed_thinking, blocks)),
         digest=_digest(found),
         fields=found,
+        link="sequel" if hidden and role == "assistant" and answers_earlier_call(blocks) else "",
     )
 
 
-def _blocks(content: Any) -> list[dict[str, Any]]:
-    if content is None:
-        return []
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    if not isinstance(content, list) or not all(isinstance(block, str | dict) for block in content):
-        raise InvalidInput("its content must be a string or a list of blocks")
-    blocks = [{"type": "text", "text": block} if isinstance(block, str) else block for block in content]
-    for block in blocks:
-        if not isinstance(block.get("type", ""), str):
-            raise InvalidInput("a block's type must be a string")
-        if block.get("type") in TEXT_BLOCKS and not isinstance(block.get("text"), str):
-            raise InvalidInput("a text block needs a string under 'text'")
-    return blocks
+def _read_item(found: dict[str, Any], source: str, counter: Counter) -> Message:
+    said, opaque, fragment = response_items.seen(found)
+    if len(said) > 1:
+        message = _read(said, source, counter)
+    else:
+        overhead = counter.framing.message
+        message = Message(said["role"], (), (), overhead, 0, overhead, 0, False, "", found)
+    _, media, hidden = weigh(opaque, counter)
+    return replace(
+        message,
+        tokens=message.tokens + media + hidden,
+        media=message.media + media,
+        hidden=hidden,
+        digest=digest_of(repr(found)),
+        fields=found,
+        link="fragment" if fragment else "",
+    )
 
 
 def _calls(found: Mapping[str, Any], blocks: list[dict[str, Any]]) -> tuple[Call, ...]:
@@ -169,82 +172,17 @@ def _result(
 ) -> Part:
     if call_id is None:
         raise InvalidInput("a tool result needs the id of its call")
-    text, media, hidden = _weigh(blocks, counter)
+    text, media, hidden = weigh(blocks, counter)
     call = Call(str(call_id), "", "")  # completed when the step is paired
     return Part("tool", text, counter.text(text) + media + hidden, source, call, failed, media, index)
 
 
-def _weigh(blocks: list[dict[str, Any]], counter: Counter) -> tuple[str, int, int]:
-    """The blocks' text, the price of their media, and the size of whatever else they hold."""
-    texts, media, hidden = [], 0, 0
-
-    def outline(node: Any) -> Any:
-        nonlocal media, hidden
-        if isinstance(node, list):
-            return [outline(child) for child in node]
-        if not isinstance(node, dict):
-            return node
-        if isinstance(node.get("type"), str) and is_media(node):
-            media += media_tokens(node) * counter.framing.media
-            return None
-        sealed = "data" if node.get("type") == "redacted_thinking" else "encrypted_content"
-        hidden += len(str(node.get(sealed) or "")) * counter.framing.media // SEALED_CHARS_PER_TOKEN
-        return {key: outline(child) for key, child in node.items() if key not in (sealed, "signature")}
-
-    for block in blocks:
-        if block.get("type") in TEXT_BLOCKS:
-            texts.append(block["text"])
-        elif (rest := outline(block)) is not None:
-            hidden += counter.text(to_json(rest))
-    return "\n".join(texts), media, hidden
-
-
 def _digest(found: dict[str, Any]) -> str:
     """Cache markers move every turn and say nothing, so they do not make a message different."""
-    blocks = [{k: v for k, v in b.items() if k != "cache_control"} for b in _blocks(found.get("content"))]
+    blocks = [{k: v for k, v in b.items() if k != "cache_control"} for b in blocks_of(found.get("content"))]
     return digest_of(repr({**found, "content": blocks}))
 
 
-def _is_signed_thinking(block: Mapping[str, Any]) -> bool:
-    inner = block.get("value") if block.get("type") == "non_standard" else block
-    if not isinstance(inner, Mapping):
-        return False
-    if inner.get("type") == "reasoning":  # LangChain's standard block keeps the signature aside
-        return "signature" in (inner.get("extras") or ())
-    return inner.get("type") in ("thinking", "redacted_thinking")
-
-
 def is_pinned(message: Message) -> bool:
-    return bool(message.fields.get(PINNED))
-
-
-def with_texts(native: Any, changes: Sequence[tuple[Part, str]]) -> Any:
-    """A copy of the message with new text for some of its parts."""
-    content = fields(native).get("content")
-    for part, text in changes:  # results come first, so their places are still right
-        if part.block is not None:
-            content = list(content or ())
-            content[part.block] = {**plain(content[part.block]), "content": text}
-        elif part.role == "tool" or not isinstance(content, list | tuple):
-            content = text
-        else:
-            content = _with_own_text(content, text)
-    return with_content(native, content)
-
-
-def _with_own_text(content: Sequence[Any], text: str) -> list[Any]:
-    blocks = _blocks(plain(content))
-    places = [index for index, block in enumerate(blocks) if block.get("type") in TEXT_BLOCKS]
-    if not places:
-        return [*content, {"type": "text", "text": text}]
-    merged = {"type": blocks[places[0]]["type"], "text": text}
-    return [merged if i == places[0] else block for i, block in enumerate(content) if i not in places[1:]]
-
-
-def without_thinking(native: Any, filler: str) -> Any:
-    found = fields(native)
-    blocks = _blocks(plain(found["content"]))
-    rest = [
-        own for own, block in zip(found["content"], blocks, strict=True) if not _is_signed_thinking(block)
-    ]
-    return with_content(native, rest or ("" if found.get("tool_calls") else filler))
+    """A provider's own compaction item is all that is left of the history before it."""
+    return bool(message.fields.get(PINNED)) or message.fields.get("type") == "compaction"

@@ -32,8 +32,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(child) for child in value]
     if isinstance(value, BaseModel):
-        return value.model_dump(exclude_none=True)
+        return _dumped(value)
     return value
+
+
+def _dumped(model: BaseModel) -> dict[str, Any]:
+    """Without what an SDK adds for its caller and never sends, such as a parsed reply."""
+    unsent = getattr(type(model), "__api_exclude__", None) and model.__api_exclude__  # type: ignore[attr-defined]
+    return model.model_dump(exclude_none=True, by_alias=True, exclude=unsent or None, warnings=False)
 
 
 def fields(message: Any) -> Mapping[str, Any]:
@@ -45,7 +51,7 @@ def fields(message: Any) -> Mapping[str, Any]:
     if isinstance(message, Mapping):
         return message
     if isinstance(message, BaseModel):
-        return message.model_dump(exclude_none=True)
+        return _dumped(message)
     if isinstance(message, tuple) and len(message) == 2:
         return {"role": message[0], "content": message[1]}
     raise InvalidInput(f"expected a dict or a LangChain message, not {type(message).__name__}")

@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 from turnbudget.harness.draft import Draft
 from turnbudget.harness.edits import EditLog
 from turnbudget.harness.items import RECORD, Item
-from turnbudget.harness.messages import (
-    Message,
-    digest_of,
-    read_message,
-    read_system,
-    with_texts,
-    without_thinking,
-)
+from turnbudget.harness.messages import Message, digest_of, read_message, read_system
 from turnbudget.harness.native import PINNED, new_message, without_pin
 from turnbudget.harness.records import Record
 from turnbudget.harness.request import Request
+from turnbudget.harness.rewriting import with_texts, without_thinking
 from turnbudget.harness.store import SessionState
 from turnbudget.harness.system_text import extended, takes_system_apart
 
@@ -112,7 +106,7 @@ def _with_rules(request: Request, slots: list[Slot]) -> tuple[Any, list[Slot]]:
     system, rules = request.given.system, request.rules.text
     if rules and takes_system_apart(request):
         system = extended(system, rules)
-    elif rules and slots[0].message.role == "system":
+    elif rules and slots[0].message.role == "system" and not slots[0].message.link:
         native = extended(slots[0].native, rules)
         slots[0] = slots[0]._replace(native=native, message=read_message(native, "m0", request.counter))
     elif rules:
@@ -174,19 +168,20 @@ def _new_slot(request: Request, role: str, text: str, line: str) -> Slot:
 def _bridged(request: Request, slots: Iterator[Slot]) -> Iterator[Slot]:
     """Marks a gap wherever a cut left an order of roles that a provider refuses."""
     originals = request.transcript.messages
-    before = None
+    before = inside = None
     for slot in slots:
         role = slot.message.role
-        if role == "assistant" and before in (None, "assistant"):
-            start = request.items[slot.item_id or ""].position[0]
+        if role == "assistant" and before in (None, "assistant") and slot.item_id != inside:
+            item = request.items[slot.item_id or ""]
+            start = item.position[0]
             earlier = (originals[i].role for i in range(start - 1, -1, -1) if originals[i].role != "system")
             as_given = next(earlier, None) == before
-            if not as_given and (before is None or slot.message.calls or request.counter.alternates):
+            if not as_given and (before is None or item.calls or request.counter.alternates):
                 yield _new_slot(request, "user", GAP, "notes")
         elif role == before == "user" and request.counter.alternates:
             yield _new_slot(request, "assistant", "[noted]", "notes")
         yield slot
-        before = before if role == "system" else role
+        before, inside = before if role == "system" else role, slot.item_id
 
 
 def _drop_unbound_thinking(

@@ -4,6 +4,7 @@ from typing import Any
 
 from turnbudget.harness.native import fields, with_content
 from turnbudget.harness.request import Request
+from turnbudget.harness.rewriting import text_block
 
 
 def takes_system_apart(request: Request) -> bool:
@@ -22,5 +23,5 @@ def extended(content: Any, text: str) -> Any:
     if not content or isinstance(content, str):
         return f"{content}\n\n{text}" if content else text
     if isinstance(content, list):
-        return [*content, {"type": "text", "text": text}]
+        return [*content, text_block(text, beside=content)]
     return with_content(content, extended(fields(content).get("content"), text))
