@@ -42,7 +42,10 @@ _PLACING = re.compile(
     re.IGNORECASE,
 )
 _MOVING = frozenset(
-    terms("go goes went gone move travel return arrive come came walk head relocate transfer")
+    terms("""
+        go goes went gone move travel return arrive come came walk head relocate transfer
+        fly flew flown drive drove ride rode sail journey hurry migrate
+    """)
 )
 _WHERE = re.compile(r"\W*where\b", re.IGNORECASE)
 

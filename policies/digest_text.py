@@ -25,6 +25,7 @@ ACTION_SHARE = 0.15
 
 # What a line is worth by itself, where a value that was just seen once is worth 1.
 ACTION, ERROR, NAMED_DETAIL, REMARK, USER_WORDS, DETAIL = 0.5, 0.3, 0.2, 0.1, 0.08, 0.05
+TAKEN_UP_DETAIL, SHORT_ROW = 0.6, 3  # a row of so few fields is one fact, such as a setting and its value
 # What a value gains for being passed to a tool, or said by the user or the model.
 USED, SPOKEN = 3, 2
 
@@ -75,6 +76,10 @@ def _rendered(node: Node) -> str:
     inner = "".join(_rendered(child) for child in node.children if child.shown)
     if node.text.endswith((":", QUOTE)):  # a label, whose first field needs no comma
         inner = inner.removeprefix("," if node.text.endswith(":") else ", ")
+    if (
+        not inner and node.children and node.text.endswith(" returned:")
+    ):  # it must not read as an empty result
+        return node.text.removesuffix(" returned:") + " ran"
     return node.text + inner
 
 
@@ -90,8 +95,10 @@ class _Outline:
         self.actions: list[Node] = []
         self._asked = asked
         self._freshness: dict[str, float] = {}
+        self._taken_up: dict[str, float] = {}  # how fresh a value's last use is
         self._use: collections.Counter[str] = collections.Counter()
         self._mentions: collections.Counter[str] = collections.Counter()
+        self._details: list[tuple[Node, float]] = []
         last_said = {p.text: p.source for item in sources for p in item.parts if p.role == "user"}
         for index, item in enumerate(sources):
             fresh = 1 / math.sqrt(1 + (len(sources) - 1 - index) / 8)
@@ -101,6 +108,9 @@ class _Outline:
                         self._user(part, fresh)
                 elif index >= horizon or part.source in cited:
                     self._action(part.call, part, fresh) if part.call else self._reply(part, fresh)
+        for node, fresh in self._details:  # of a row whose name came up again afterwards
+            if node.parent and any(self._taken_up.get(value, 0) > fresh for value in node.parent.values):
+                node.worth = max(node.worth, fresh * TAKEN_UP_DETAIL)
 
     def weights(self) -> dict[str, float]:
         return {
@@ -109,6 +119,7 @@ class _Outline:
         }
 
     def _saw(self, values: set[str], fresh: float, use: int = 0) -> None:
+        self._taken_up.update(dict.fromkeys(values if use else (), fresh))
         fresh /= max(1, len(values)) ** 0.15  # one of a long listing is less likely to be the one needed
         for value in values:
             self._freshness[value] = max(fresh, self._freshness.get(value, 0))
@@ -165,7 +176,8 @@ class _Outline:
                     found |= node.add(f", {field}", values).values
                 else:
                     named = not self._asked.isdisjoint(terms(content))
-                    node.add(f", {field}", worth=fresh * (NAMED_DETAIL if named else DETAIL))
+                    detail = node.add(f", {field}", worth=fresh * (NAMED_DETAIL if named else DETAIL))
+                    self._details += [(detail, fresh)] * (len(line.fields) <= SHORT_ROW)
         return found
 
 

@@ -1,0 +1,113 @@
+import asyncio
+
+import pytest
+
+from support import FORMATS, builder, dialogue
+from turnbudget import (
+    AuxiliaryCall,
+    CostLimitReached,
+    InvalidInput,
+    Limits,
+    Prices,
+    Spend,
+    TokenLimitReached,
+    TurnLimitReached,
+    Usage,
+)
+
+HI = [{"role": "user", "content": "Hi."}]  # counts as 8
+PRICES = Prices(input=1000, output=10_000, cache_read=100)
+
+
+def answer(messages, model=None):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
+    return {"usage": usage}
+
+
+class Spender:
+    async def propose(self, view):
+        view.report_call(AuxiliaryCall(purpose="test", model="small", usage=Usage(input_tokens=100)))
+        return []
+
+
+@pytest.mark.parametrize(
+    ("limits", "error", "calls"),
+    [
+        (Limits(turns=3), TurnLimitReached, 3),
+        (Limits(tokens=65), TokenLimitReached, 4),
+        (Limits(cost=0.11), CostLimitReached, 2),
+        (Limits(turns=0), TurnLimitReached, 0),
+    ],
+)
+def test_each_limit_stops_its_own_session_before_the_call(limits, error, calls):
+    entries = []
+    fitter = builder(100, limits=limits, prices=PRICES, on_turn=entries.append)
+    model = fitter.wrap(answer, session="s")
+    for _ in range(calls):
+        model(HI)
+    for _ in range(2):
+        with pytest.raises(error, match=f"limit on {error.unit}"):
+            model(HI)
+    spent = fitter.spent("s")
+    assert (spent.turns, spent.tokens, spent.cost) == (calls, 15 * calls, pytest.approx(0.0564 * calls))
+    assert (entries[-1].outcome, entries[-1].spend) == ("limit_reached", Spend())
+    assert fitter.spent("s", tenant="other") == fitter.spent("t") == Spend()
+
+
+def test_auxiliary_calls_count_at_their_own_prices_even_when_the_turn_is_refused():
+    prices = {"small": Prices(input=10, output=10), "*": PRICES}
+    fitter = builder(100, Spender(), limits=Limits(tokens=150), prices=prices)
+    model = fitter.wrap(answer, session="s")
+    model(HI, model="big")
+    assert fitter.spent("s") == Spend(turns=2, tokens=115, cost=0.0574)
+    with pytest.raises(TokenLimitReached, match="has spent 115, and this request needs 108 more"):
+        model(HI)
+    assert (fitter.spent("s").turns, fitter.spent("s").tokens) == (3, 215)
+    with pytest.raises(TokenLimitReached):  # now before the policy is asked
+        model(HI)
+    assert fitter.spent("s").tokens == 215
+
+
+def test_concurrent_turns_cannot_pass_a_limit_together():
+    async def slow(messages):
+        await asyncio.sleep(0.01)
+        return "ok"
+
+    async def race(model):
+        return await asyncio.gather(*(model(HI) for _ in range(30)), return_exceptions=True)
+
+    fitter = builder(100, limits=Limits(turns=7))
+    replies = asyncio.run(race(fitter.wrap(slow, session="s")))
+    assert 0 < replies.count("ok") == fitter.spent("s").turns <= 7
+    assert {type(reply) for reply in replies} == {str, TurnLimitReached}
+
+
+def test_a_failed_call_is_not_charged_and_a_plain_build_is_by_our_count():
+    def failing(messages):
+        raise ConnectionError
+
+    fitter = builder(200, reserve=20, limits=Limits(turns=1))
+    with pytest.raises(ConnectionError):
+        fitter.wrap(failing, session="s")(HI)
+    entry = fitter.build_sync(dialogue(FORMATS["openai"], 9), session="s").ledger
+    assert fitter.spent("s") == entry.spend == Spend(turns=1, tokens=entry.tokens - 20)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "cause"),
+    [
+        (lambda: Limits(tokens=-1), "tokens must be a number"),
+        (lambda: Prices(input="3", output=1), "input must be a number"),
+        (lambda: builder(100, limits=Limits(cost=1)), "needs prices"),
+        (lambda: builder(100, limits=Limits(turns=1)).build_sync(HI), "give this call a session"),
+        (
+            lambda: builder(100, limits=Limits(cost=1), prices={"a": PRICES}).wrap(answer)(
+                HI, model="b", session="s"
+            ),
+            "prices for the model 'b'",
+        ),
+    ],
+)
+def test_a_limit_that_could_not_be_kept_is_refused(attempt, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        attempt()
