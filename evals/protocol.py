@@ -2,18 +2,26 @@
 
 import re
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator
 from tokenizers import Tokenizer
 
 from turnbudget.evals.schema import Schema, fixture, require_distinct
 from turnbudget.evals.tasks import Text
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.records import Templates
 
 # A policy's arguments may hold commas, so only a comma after a budget, outside quotes, ends a setting.
 _QUOTED_OR_END = re.compile(r"""'[^']*'|"[^"]*"|(?P<end>:\s*\d+\s*,)""")
+
+
+def _within_the_limit(setting: str, known: ValidationInfo) -> str:
+    budget, limit = _policy_and_budget(setting)[1], known.data.get("input_limit")
+    if limit and budget > limit:
+        raise ValueError(f"the budget of {setting!r} is above the input limit of {limit}")
+    return setting
 
 
 class Protocol(Schema):
@@ -24,19 +32,23 @@ class Protocol(Schema):
     max_new_tokens: PositiveInt
     prompt: str
     record: str
-    settings: list[str] = Field(min_length=1)
+    settings: list[Annotated[str, AfterValidator(_within_the_limit)]] = Field(min_length=1)
     """Each is `policy:budget`."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for template, needed in (("prompt", "{question}"), ("prompt", "{records}"), ("record", "{text}")):
-            if needed not in getattr(self, template):
-                raise ValueError(f"the {template} template lacks {needed}")
-        require_distinct(self.settings, "setting")
-        for setting in self.settings:
-            if _policy_and_budget(setting)[1] > self.input_limit:
-                raise ValueError(f"the budget of {setting!r} is above the input limit of {self.input_limit}")
-        return self
+    @field_validator("prompt", "record")
+    @classmethod
+    def _check_template(cls, template: str, known: ValidationInfo) -> str:
+        for needed in ("{question}", "{records}") if known.field_name == "prompt" else ("{text}",):
+            if needed not in template:
+                raise ValueError(f"the template lacks {needed}")
+        Templates(**{str(known.field_name): template})
+        return template
+
+    @field_validator("settings")
+    @classmethod
+    def _check_settings(cls, settings: list[str]) -> list[str]:
+        require_distinct(settings, "setting")
+        return settings
 
     def with_settings(self, listed: str) -> Self:
         """The same protocol with other settings, given as `select:128,recent:256`."""
@@ -60,7 +72,7 @@ class Protocol(Schema):
         return builders
 
     def check_policies(self) -> None:
-        """Refuse an unknown policy or a broken template now, before a model is loaded for nothing."""
+        """Refuse an unknown policy now, before a model is loaded for nothing."""
         self.builders("chars")
 
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from datetime import date
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from turnbudget.evals.schema import Schema, fixture, require_distinct
-from turnbudget.evals.tasks import Text
+from turnbudget.evals.tasks import Answer, Text
+from turnbudget.playbook.values import as_date
+
+Day = Annotated[date, BeforeValidator(as_date)]  # as in a playbook
 
 
 class Rule(Schema):
     id: Text
     rule: Text
     scope: str = ""
-    added: date
-    stale_from: date | None = None
+    added: Day
+    stale_from: Day | None = None
     """For scoring only: no regime is told."""
 
     def is_stale(self, day: date) -> bool:
@@ -24,9 +27,9 @@ class Rule(Schema):
 
 class Question(Schema):
     question: Text
-    answers: list[Text] = Field(min_length=1)
+    answers: list[Answer] = Field(min_length=1)
     scope: str = ""
-    day: date = date.max
+    day: Day = date.max
     needs: Sequence[str] = ()
     """The ids of the rules that hold the answer; any one will do."""
 

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from turnbudget.evals.cells import Cell
 from turnbudget.evals.protocol import Protocol
@@ -37,6 +37,15 @@ class Run(Sealed):
     model_sha256: dict[str, str]
     tasks_sha256: str
     tokenizer: PackedTokenizer
+
+    @field_validator("started")
+    @classmethod
+    def _in_utc(cls, moment: datetime) -> datetime:
+        """The checksum holds if a tool writes the same moment in another zone."""
+        try:
+            return moment.astimezone(UTC) if moment.tzinfo else moment
+        except OverflowError as error:
+            raise ValueError(error) from None
 
 
 class Report(Schema):

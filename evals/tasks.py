@@ -1,14 +1,25 @@
 """Tasks: a question, the documents to choose from, and the labels that only scoring sees."""
 
+import unicodedata
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from turnbudget.evals.schema import Schema, digest, fixture, require_distinct
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.records import Record
 
 Text = Annotated[str, Field(min_length=1)]
+
+
+def _matchable(answer: str) -> str:
+    """Models write an accent and its letter as one character, and macOS may store two."""
+    if not any(map(str.isalnum, answer)):
+        raise ValueError(f"the answer {answer!r} has no letter or digit, so silence would match it")
+    return unicodedata.normalize("NFC", answer)
+
+
+Answer = Annotated[str, AfterValidator(_matchable)]
 
 
 class Document(Schema):
@@ -23,7 +34,7 @@ class Task(Schema):
     category: Text
     question: Text
     documents: list[Document]
-    answers: list[str] = Field(min_length=1)
+    answers: list[Answer] = Field(min_length=1)
     evidence: dict[str, Text] = Field(min_length=1)
     """The words that the answer rests on, by the id of the document that holds them."""
 
@@ -36,9 +47,6 @@ class Task(Schema):
                 raise ValueError(f"the evidence of {self.id!r} names {source!r}, which is not a document")
             if fragment not in texts[source]:
                 raise ValueError(f"the evidence of {self.id!r} is not in the text of {source!r}")
-        for answer in self.answers:
-            if not any(map(str.isalnum, answer)):
-                raise ValueError(f"the answer {answer!r} has no letter or digit, so silence would match it")
         return self
 
     def records(self) -> list[Record]:

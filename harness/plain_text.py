@@ -14,12 +14,15 @@ MAX_RECORDS = 1_000_000
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TEXT_SUFFIXES = (".txt", ".log", ".md")
 _PREAMBLE = re.compile(r"(?:\s|//.*|/\*(?s:.*?)\*/|```.*)*+")
-# How a line of a log opens: [12:00:01], [INFO] and {main}, but not ["a"], [{ or {role: ...}.
+# How a line of a log opens.
 _TAG = re.compile(
-    r"""\[++(?![ \t]*["'“])[^\]{\n]*+\]++[ \t]*+\S | \[++[^\]{"'“\n]*+\] | \{++[^}{\["'“:\n]++\}""",
+    r"""(?! [][\d \t]*+ ,[ \t]*+ [\[{"] )                   # never [[], { or [1, "a"
+        (?: \[++ (?![ \t]*["'“]) [^]{\n]*+ \]++ [ \t]*+ \S  # [12:00:01] or [Ann's] before more text
+          | \[++ [^]{"'“\n]*+ \]                            # [section]
+          | \{++ [^}{\["'“:\n]++ \} )                       # {main}""",
     re.VERBOSE,
 )
-_LONE_VALUE = re.compile(r'(?:\[[-\d\s.,\[\]]*|-?[\d.]+|"(?:[^"\\\n]|\\.)*+"|true|false|null)\s*\Z')
+_LONE_VALUE = re.compile(r'(?:\[[-\d\s.,\[\]]*+|-?[\d.]++|"(?:[^"\\\n]|\\.)*+"|true|false|null)\s*\Z')
 _TRANSCRIPT_KEY = re.compile(r"""["'“](?:role|messages|content|lc)\\?["'”]\s*:""")
 _JSON_LINE = re.compile(r"""^[ \t,]*+(?:\[[ \t\[]*+)?["'{].*""", re.MULTILINE)
 _YAML_MESSAGE = re.compile(r"^[ \t]*+- role: ", re.MULTILINE)

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.documents import Document
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.messages import to_json
+from turnbudget.harness.messages import CALL_BLOCKS, TEXT_BLOCKS, to_json
 from turnbudget.harness.native import PINNED
 from turnbudget.harness.records import Record, read_records
 
@@ -42,6 +42,10 @@ def saved_message(saved: Any) -> dict[str, Any]:
             "role" not in own or "additional_kwargs" in own or _langchain_kind(kind) == "chat"
         ):
             message = _from_langchain(own)
+        case {"lc": _}:
+            raise InvalidInput(
+                "LangChain's form needs \"lc\": 1, the type 'constructor', an 'id' and 'kwargs'"
+            )
         case dict() as own if "lc" in saved or own.get("type") == "remove":
             raise InvalidInput(f"a serialised LangChain {own.get('type')!r:.60} is not a message to send")
         case dict(own):
@@ -55,6 +59,8 @@ def saved_message(saved: Any) -> dict[str, Any]:
         return message  # a Responses item, or a fault that the builder names
     if _IN_PLACE_OF_CONTENT.isdisjoint(message):  # its words under another key would count as nothing
         raise InvalidInput(f"it has no 'content', only {', '.join(map(repr, message)):.100}")
+    if isinstance(blocks := message.get("content"), list):
+        message = {**message, "content": [_in_lower_case(block) for block in blocks]}
     return {**message, "role": role.strip().lower()}
 
 
@@ -79,6 +85,12 @@ def saved_record(saved: Any) -> Record:
             except InvalidInput as error:
                 raise InvalidInput(str(error).removeprefix("record 0: ")) from None
     raise InvalidInput("a record must be an object with an 'id' and a string under 'text'")
+
+
+def _in_lower_case(block: Any) -> Any:
+    """A `Text` block would pass for an unknown kind, which no policy can read."""
+    kind = str(block.get("type")).strip().lower() if isinstance(block, dict) else None
+    return {**block, "type": kind} if kind in (*TEXT_BLOCKS, *CALL_BLOCKS, "tool_result") else block
 
 
 def _check_pin(own: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
@@ -13,18 +14,23 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files import read_text
+from turnbudget.harness.files import MEBIBYTE, name_of, read_text
 from turnbudget.playbook import curator
 from turnbudget.playbook.contents import Contents
 from turnbudget.playbook.entry import Entry, fingerprint
 from turnbudget.playbook.selection import bullet, by_section
 
 SCOPE_HEADING = "Scope: "
+MAX_BYTES = 4 * MEBIBYTE  # Markdown is slow to parse
+MAX_DEPTH = 50
 
 _ACE_BULLET = re.compile(r"\s*(?:[-*] (?=.*helpful\s*=))?\[([^\W\d][\w-]*-\d+)\](?:\s+|$)(.*)", re.IGNORECASE)
 _ACE_COUNTS = re.compile(r"helpful\s*=\s*(\d{1,15})[\s,]+harmful\s*=\s*(\d{1,15})\s*::(.*)", re.IGNORECASE)
 _MARKER = re.compile(r"\s*(?:[-*+]|\d+[.)])(?:\s+|$)")
-_FRONT_MATTER = re.compile(r"\A---\n\w[\w-]*:.*?\n---\n", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n\w[\w-]*:.*?\n---[ \t]*\n", re.DOTALL)
+# A copy from a terminal or a web page leaves these, and they would hide a bullet inside the one before.
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MARGIN = re.compile(r"^[ \xa0]*+(?:(?:[-*+]|#{1,6}|\d{1,9}[.)])[ \xa0]+)?", re.MULTILINE)
 
 
 class Found(NamedTuple):
@@ -33,16 +39,17 @@ class Found(NamedTuple):
 
 
 def read_rules(path: Path) -> Found:
-    text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), read_text(path))
-    lines = text.split("\n")
+    text, name = _COLOUR.sub("", read_text(path, MAX_BYTES)), name_of(path)
+    text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), text)
+    lines = _MARGIN.sub(lambda found: found[0].replace("\xa0", " "), text).split("\n")
     first = next((line for line in lines if _ACE_BULLET.match(line) or _MARKER.match(line)), "")
-    found = _read_ace(lines, path) if _ACE_BULLET.match(first) else _read_markdown(lines)
+    found = (_read_ace if _ACE_BULLET.match(first) else _read_markdown)(lines, name)
     if not found.entries:
-        raise InvalidInput(f"{path}: found no rules; expected Markdown bullets or ACE lines: [id-00001] rule")
+        raise InvalidInput(f"{name}: found no rules; expected Markdown bullets or ACE lines: [id-00001] rule")
     return found
 
 
-def _read_ace(lines: Sequence[str], path: Path) -> Found:
+def _read_ace(lines: Sequence[str], name: str) -> Found:
     """A bullet runs on to the next bullet or section, whatever lists and code it holds."""
     bullets: list[tuple[int, Entry, list[str]]] = []
     body: list[str] | None = None
@@ -53,7 +60,7 @@ def _read_ace(lines: Sequence[str], path: Path) -> Found:
             if counts := _ACE_COUNTS.match(found[2]):
                 entry, body = replace(entry, helped=int(counts[1]), harmed=int(counts[2])), [counts[3]]
             elif re.match(r"(?i)(helpful|harmful)\s*=", found[2]):
-                raise InvalidInput(f"{path}, line {number}: expected 'helpful=N harmful=N :: rule'")
+                raise InvalidInput(f"{name}, line {number}: expected 'helpful=N harmful=N :: rule'")
             bullets.append((number, entry, body))
         elif line.startswith("## ") and not fenced:
             section, body = line[3:].strip(), None
@@ -66,14 +73,14 @@ def _read_ace(lines: Sequence[str], path: Path) -> Found:
     return Found([e for _, e in rules if e.rule], passed_over + [n for n, e in rules if not e.rule])
 
 
-def _read_markdown(lines: Sequence[str]) -> Found:
+def _read_markdown(lines: Sequence[str], name: str) -> Found:
     """A top-level bullet is a rule, with all that is nested in it.
 
     Its headings and lead-in become its section: under "Never:", a bullet alone would say the opposite.
     """
     found, lead_in = Found([], []), ""
     headings: dict[str, str] = {}
-    for block in SyntaxTreeNode(MarkdownIt().parse("\n".join(lines))).children:
+    for block in _markdown_blocks(lines, name):
         assert block.map
         if block.type == "heading":
             headings = {tag: title for tag, title in headings.items() if tag < block.tag}
@@ -88,6 +95,17 @@ def _read_markdown(lines: Sequence[str]) -> Found:
         said = " ".join(block.children[0].content.split()) if block.type == "paragraph" else ""
         lead_in = said if said.rstrip("*_").endswith(":") or re.fullmatch(r"\*\*[^*]+\*\*", said) else ""
     return found
+
+
+def _markdown_blocks(lines: Sequence[str], name: str) -> list[SyntaxTreeNode]:
+    """At its own limit the parser skips the rest of the file without a word, so ours is lower."""
+    levels = 2 * MAX_DEPTH  # a list and its item are one each
+    parser = MarkdownIt(options_update={"maxNesting": levels + 4}).disable("inline")
+    tokens = parser.parse("\n".join(lines))
+    for token in tokens:
+        if token.level >= levels and token.map and token.type.endswith(("list_open", "blockquote_open")):
+            raise InvalidInput(f"{name}, line {token.map[0] + 1}: nested more than {MAX_DEPTH} deep")
+    return SyntaxTreeNode(tokens).children
 
 
 def _context(headings: dict[str, str], lead_in: str) -> tuple[str, str]:
@@ -120,7 +138,8 @@ def import_rules(contents: Contents, rules: Sequence[Entry], source: str, today:
 
 def _origin(entry: Entry) -> str:
     imported = re.search(r"#([0-9a-f]{8})$", str(entry.other.get("source", "")))
-    return imported[1] if imported else fingerprint(entry.rule, entry.scope, entry.section)
+    composed = (unicodedata.normalize("NFC", text) for text in (entry.rule, entry.scope, entry.section))
+    return imported[1] if imported else fingerprint(*composed)
 
 
 def markdown(entries: Sequence[Entry]) -> str:

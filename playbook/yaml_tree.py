@@ -20,6 +20,9 @@ MAX_ALIASED = 10_000_000  # characters that all aliases together may stand for
 
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+# What pasting from a web page or a chat leaves. YAML's own complaints about these name other things.
+_NO_BREAK = re.compile(r"^[ \t-]*+(?:[\w-]++:)?[\xa0\u2007\u202f]", re.MULTILINE)
+_NO_BREAK_CAUSE = "YAML does not take a no-break space for a space; type the line again"
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}|-?[0-9]{1,9}\.[0-9]{1,6}")
 _CONSTANTS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z][A-Za-z0-9_-]*")
@@ -51,15 +54,24 @@ class Tree:
         try:
             self._read(yaml.parse(text, _PARSER))
         except yaml.MarkedYAMLError as error:
-            at = min(error.problem_mark.index if error.problem_mark else 0, len(text) - 1)
-            begun = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
-            raise self.error(at, f"not valid YAML: {error.problem}{begun or ''}") from None
+            raise self._syntax_error(error) from None
 
     def line(self, at: int) -> int:
         return line_at(self.text, at)
 
     def error(self, at: int, cause: str) -> InvalidInput:
         return InvalidInput(f"{self.name}, line {self.line(at)}: {cause}")
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> InvalidInput:
+        at = min(error.problem_mark.index if error.problem_mark else 0, len(self.text) - 1)
+        if self.text.startswith("```", at):
+            return self.error(at, "not valid YAML: remove the code fence, ```")
+        line = self.line(at)
+        for found in _NO_BREAK.finditer(self.text, max(0, at - 1000), at + 100):
+            if self.line(found.start()) in (line - 1, line):  # the parser may notice a line late
+                return self.error(found.start(), _NO_BREAK_CAUSE)
+        begun = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
+        return self.error(at, f"not valid YAML: {error.problem}{begun or ''}")
 
     def _read(self, events: Iterator[Any]) -> None:
         for event in events:
@@ -109,6 +121,8 @@ class Tree:
         for key, value in node.pairs():
             if isinstance(key.value, dict | list):
                 raise self.error(key.start, "a key must be text; quote a text that starts with { or [")
+            if _NO_BREAK.match(str(key.value)) and self.text[key.start] not in "'\"":
+                raise self.error(key.start, _NO_BREAK_CAUSE)
             if key.value == "<<":
                 for base in value.value if isinstance(value.value, list) else [value.value]:
                     if not isinstance(base, dict):
