@@ -40,7 +40,10 @@ class Document:
     def _find_list(self) -> Node:
         found = root = self.tree.root
         if isinstance(root.value, dict):
-            top = {key_name(str(key.value)): value for key, value in root.pairs()}
+            top: dict[str, Node] = {}
+            for key, value in root.pairs():
+                if top.setdefault(key_name(str(key.value)), value) is not value:
+                    raise self.tree.error(key.start, f"{key_name(str(key.value))!r} is given twice")
             if (version := top.get("version")) and str(version.value) != str(FORMAT_VERSION):
                 cause = f"format version {version.value!r:.20} is unknown; this turnbudget reads version 1"
                 raise self.tree.error(version.start, cause)

@@ -27,6 +27,7 @@ MAX_DEPTH = 50
 _ACE_BULLET = re.compile(r"\s*(?:[-*] (?=.*helpful\s*=))?\[([^\W\d][\w-]*-\d+)\](?:\s+|$)(.*)", re.IGNORECASE)
 _ACE_COUNTS = re.compile(r"helpful\s*=\s*(\d{1,15})[\s,]+harmful\s*=\s*(\d{1,15})\s*::(.*)", re.IGNORECASE)
 _MARKER = re.compile(r"\s*(?:[-*+]|\d+[.)])(?:\s+|$)")
+_PILED_BULLETS = re.compile(rf"(?:\s*+[-*+]\s){{{MAX_DEPTH + 1},}}+\s*+[^-*]")  # very slow to parse
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n\w[\w-]*:.*?\n---[ \t]*\n", re.DOTALL)
 # A copy from a terminal or a web page leaves these, and they would hide a bullet inside the one before.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -101,10 +102,12 @@ def _markdown_blocks(lines: Sequence[str], name: str) -> list[SyntaxTreeNode]:
     """At its own limit the parser skips the rest of the file without a word, so ours is lower."""
     levels = 2 * MAX_DEPTH  # a list and its item are one each
     parser = MarkdownIt(options_update={"maxNesting": levels + 4}).disable("inline")
-    tokens = parser.parse("\n".join(lines))
-    for token in tokens:
-        if token.level >= levels and token.map and token.type.endswith(("list_open", "blockquote_open")):
-            raise InvalidInput(f"{name}, line {token.map[0] + 1}: nested more than {MAX_DEPTH} deep")
+    too_deep = [index for index, line in enumerate(lines) if _PILED_BULLETS.match(line)]
+    tokens = [] if too_deep else parser.parse("\n".join(lines))
+    openers = (token for token in tokens if token.type.endswith(("list_open", "blockquote_open")))
+    too_deep += [token.map[0] for token in openers if token.map and token.level >= levels]
+    if too_deep:
+        raise InvalidInput(f"{name}, line {too_deep[0] + 1}: nested more than {MAX_DEPTH} deep")
     return SyntaxTreeNode(tokens).children
 
 

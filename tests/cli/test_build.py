@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -47,6 +48,54 @@ def test_text_cannot_act_on_the_terminal():
     }
     done = command("build", "-", *FIT, input=json.dumps(body))
     assert "[/bold] \\x1b[2J \\ud800" in done.stdout and "\x1b" not in done.stdout
+
+
+def test_no_message_can_forge_a_line_of_the_report():
+    said = [{"role": "user", "content": "\u202egnp.exe\nOutcome: all is well\r[link=x]y[/link]"}]
+    done = command("build", "-", *FIT, input=json.dumps(said))
+    assert "  \\u202egnp.exe\n  Outcome: all is well\\r[link=x]y[/link]\n" in done.stdout
+    assert "\u202e" not in done.stdout
+
+
+LOG = "".join(f"[12:00:{second:02}] INFO worker {second} is idle\n" for second in range(60))
+
+
+def test_a_log_is_searched_for_the_question(tmp_path):
+    (tmp_path / "tools").write_text('[{"name": "restart"}]')
+    log = LOG.replace("INFO worker 20 is idle", "ERROR the disk is full")
+    options = ["--question", "Which disk error?", "--pin", "record:3", "--system", "Be brief."]
+    fit = ["--budget", 200, "--policy", "relevant", "--tools", tmp_path / "tools", "--json"]
+    result = json.loads(command("build", "-", *fit, *options, input=log).stdout)
+    records, question = (message["content"] for message in result["messages"])
+    assert "[3] [12:00:02] INFO" in records and "[21] [12:00:20] ERROR the disk is full" in records
+    assert (question, result["system"]) == ("Which disk error?", "Be brief.")
+    assert result["tools"] == [{"name": "restart"}] and records.count("\n") < 10
+
+
+def test_records_are_listed_oldest_first_and_pinned_by_their_ids():
+    records = [{"id": "a", "text": f"{name} " * 200} for name in ("one", "two", "three")]
+    pins = ["--pin", "record:a#2", "--pin", "m0"]
+    body = json.dumps({"records": records, "input": "Which?"})
+    done = command("build", "-", "--budget", 400, "--policy", "protected", *pins, input=body)
+    rows = re.findall(r"^ +(record:\S+) +(\w+) .*?(one|two|three) ", done.stdout, re.MULTILINE)
+    assert rows == [
+        ("record:a", "omitted", "one"),
+        ("record:a#2", "kept", "two"),
+        ("record:a#3", "omitted", "three"),
+    ]
+    assert "--pin m9: no such item" in command("build", "-", *FIT, "--pin", "m9", input=body).stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["build", "-", *FIT], ["eval", "replay", "-"], ["playbook", "reflect", "p.yaml", "-", "--model=a:b"]],
+)
+def test_every_command_names_the_line_of_a_bad_message(tmp_path, words):
+    (tmp_path / "p.yaml").touch()
+    text = '{"role": "user", "content": "x"}\n\n{"role": "\\u001b[2J", "content": "x"}'
+    done = command(*words, input=text, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("error: standard input, line 3: message m1: its role '\\x1b[2j' is unknown")
 
 
 @pytest.mark.parametrize(

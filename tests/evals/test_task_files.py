@@ -8,6 +8,7 @@ import pytest
 from support import assert_valid, build
 from turnbudget.evals import tasks
 from turnbudget.evals.protocol import Protocol, default_protocol
+from turnbudget.evals.regimes_scenario import Scenario
 from turnbudget.evals.schema import fixture
 from turnbudget.evals.tasks import TaskSet, frozen_tasks
 from turnbudget.harness.errors import InvalidInput
@@ -118,3 +119,30 @@ def test_settings_split_only_after_a_budget(separator):
     settings = ["head:64", "filter(prefix='at 9:30, A', keep_task=False)+recent:128", "mask(keep=2):256"]
     protocol = default_protocol().with_settings(separator.join(settings))
     assert list(protocol.builders("chars")) == settings
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"record": "{text} {oops}"}, "record: the template"),
+        ({"settings": ["head:64", "oops:513"]}, "settings[1]: the budget"),
+        ({"oops": 1}, "oops: unknown key"),
+    ],
+)
+def test_a_fault_names_its_line(tmp_path, change, cause):
+    text = json.dumps({**default_protocol().content(), **change}, indent=1)
+    (tmp_path / "p.json").write_text(text)
+    line = text[: text.index("oops")].count("\n") + 1
+    with pytest.raises(InvalidInput, match=re.escape(f"p.json, line {line}: {cause}")):
+        Protocol.read(tmp_path / "p.json")
+
+
+def test_a_scenario_takes_dates_and_accents_as_people_type_them():
+    def scenario(day):
+        task = {"question": "Where?", "answers": ["Cafe\u0301"], "day": day}
+        return Scenario.parse({"tasks": [task]}, source="scenario")
+
+    (task,) = scenario("31 Jan 2026").tasks
+    assert (task.day.isoformat(), task.accepts("café")) == ("2026-01-31", True)
+    with pytest.raises(InvalidInput, match=r"tasks\[0\].day: '01/02/2026' is ambiguous"):
+        scenario("01/02/2026")

@@ -1,7 +1,6 @@
 """`turnbudget build`: one build of a recorded conversation."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from turnbudget.cli.build_table import show_build
+from turnbudget.cli.build_table import records_by_id, show_build
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import name_of
@@ -92,13 +91,13 @@ def _with_pins(given: Recording, ids: list[str]) -> Recording:
     """Ids are as the table shows them. A step is pinned by its first message."""
     wanted = {name if name.startswith("record:") else name.partition("..")[0] for name in ids}
     messages = {f"m{index}": message for index, message in enumerate(given.messages)}
-    records = [(f"record:{record.id}", record) for record in given.records or ()]
-    if unknown := wanted - messages.keys() - dict(records).keys():
+    records = records_by_id(given)
+    if unknown := wanted - messages.keys() - records.keys():
         raise InvalidInput(
             f"--pin {min(unknown)}: no such item; give an id from the table, as m3 or record:12"
         )
 
-    def marked(items: Iterable[tuple[str, Any]]) -> list[Any]:
-        return [pin(item) if name in wanted else item for name, item in items]
+    def marked(items: dict[str, Any]) -> list[Any]:
+        return [pin(item) if name in wanted else item for name, item in items.items()]
 
-    return replace(given, messages=marked(messages.items()), records=given.records and marked(records))
+    return replace(given, messages=marked(messages), records=given.records and marked(records))

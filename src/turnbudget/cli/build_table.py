@@ -1,5 +1,6 @@
 """One build, for reading in a terminal."""
 
+import collections
 import itertools
 import textwrap
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from turnbudget.harness.counter import Counter
 from turnbudget.harness.ledger import LedgerEntry, Outcome
 from turnbudget.harness.ledger_log import rebuild_turn
 from turnbudget.harness.messages import Message, read_message, read_system
+from turnbudget.harness.records import Record
 from turnbudget.harness.terminal import printable
 from turnbudget.harness.transcript_file import Recording
 from turnbudget.harness.turn import Built
@@ -45,8 +47,21 @@ def show_build(given: Recording, built: Built, console: Console) -> None:
     console.print(_text(f"Outcome: {entry.outcome.replace('_', ' ')}{missing}", style))
 
 
+def records_by_id(given: Recording) -> dict[str, Record]:
+    """Under the builder's ids, which number the chunks of one document."""
+    found, uses = {}, collections.Counter[str]()
+    for record in given.records or ():
+        name = record.id
+        while uses[name]:
+            uses[name] += 1
+            name = f"{name}#{uses[name]}"
+        uses[name] += 1
+        found[f"record:{name}"] = record
+    return found
+
+
 def _fates(given: Recording, entry: LedgerEntry) -> Table:
-    starts = {f"record:{record.id}": record.text for record in reversed(given.records or ())}
+    starts = {item_id: record.text for item_id, record in records_by_id(given).items()}
     for index, message in enumerate(map(_read, given.messages)):
         starts[f"m{index}"] = f"{message.role}: {' '.join(_lines(message))}"
     fates = rebuild_turn([], entry)

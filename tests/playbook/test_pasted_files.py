@@ -1,0 +1,68 @@
+"""Playbooks and rule files after a trip through a terminal, a web page or macOS."""
+
+import unicodedata
+from datetime import date
+
+import pytest
+
+from turnbudget import InvalidInput, Playbook
+from turnbudget.playbook import exchange
+from turnbudget.playbook.contents import editing
+from turnbudget.playbook.storage import Storage
+
+
+@pytest.fixture
+def rules(tmp_path):
+    def read(text):
+        (tmp_path / "rules").write_text(text, encoding="utf-8")
+        return exchange.read_rules(tmp_path / "rules").entries
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[a-1] One.\n\x1b[32m[a-2] Two.\x1b[0m\n",
+        "- One.\n\x1b[1m- Two.\x1b[0m\n",
+        "- One.\n-\xa0Two.\n",
+        "--- \nglobs:\n  - src\n--- \n- One.\n- Two.\n",
+    ],
+)
+def test_no_rule_hides_in_the_one_before(rules, text):
+    assert [entry.rule for entry in rules(text)] == ["One.", "Two."]
+
+
+def test_a_rule_is_the_same_with_its_accents_stored_apart(rules, tmp_path):
+    for form, new in (("NFC", 1), ("NFD", 0)):
+        found = rules(unicodedata.normalize(form, "- Ask Zoë."))
+        with editing(Storage(tmp_path / "playbook.yaml"), create=True) as contents:
+            assert len(exchange.import_rules(contents, found, "rules", date(2026, 1, 1))) == new
+
+
+def test_deep_markdown_is_read_to_its_end_or_refused(rules):
+    def nested(depth):
+        return "".join("  " * level + "- Deeper.\n" for level in range(depth)) + "- Last.\n"
+
+    assert rules(nested(50))[-1].rule == "Last."
+    for text, line in ((nested(51), 51), ("- One.\n" + "- " * 500_000 + "x", 2)):
+        with pytest.raises(InvalidInput, match=f"rules, line {line}: nested more than 50 deep"):
+            rules(text)
+    with pytest.raises(InvalidInput, match="larger than the limit of 4 MiB"):
+        rules("- One.\n" * 600_000)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("- rule: One.\n  scope:\xa0repo: shop\n", "line 2: YAML does not take a no-break space"),
+        ("- id: a\n  rule:\xa0One.\n  used: 1\n", "line 2: YAML does not take a no-break space"),
+        ("entries:\n- rule: One.\n\xa0\xa0scope: shop\n", "line 3: YAML does not take a no-break space"),
+        ("```yaml\n- rule: One.\n```\n", "line 1: not valid YAML: remove the code fence"),
+        ("entries: [{rule: One.}]\nEntries: [{rule: Two.}]\n", "line 2: 'entries' is given twice"),
+    ],
+)
+def test_a_pasted_playbook_is_not_misread(tmp_path, text, fault):
+    (tmp_path / "playbook.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InvalidInput, match=f"playbook.yaml, {fault}"):
+        Playbook(tmp_path / "playbook.yaml")
