@@ -36,4 +36,11 @@ def own_tool(
         func=run,
         coroutine=arun,
         metadata={PINNED: True},
+        handle_validation_error=_mistake,
     )
+
+
+def _mistake(error: Any) -> str:
+    """As text, like the tools' other complaints, so that the model can correct itself in any framework."""
+    faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+    return f"Error: {'; '.join(faults)}."

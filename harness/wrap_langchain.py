@@ -13,6 +13,7 @@ from langchain_core.runnables.config import ensure_config, merge_configs
 from pydantic import SkipValidation
 
 from turnbudget.harness import sending
+from turnbudget.harness.model_settings import setting
 from turnbudget.harness.request import Given, take_options
 from turnbudget.harness.turn import Begin, Turn
 
@@ -133,9 +134,8 @@ def configured(config: RunnableConfig, options: Mapping[str, Any]) -> dict[str, 
 
 def described(model: Any) -> dict[str, Any]:
     """A chat model's name and window, where it states them."""
-    names = (getattr(model, key, None) for key in ("model_name", "model", "model_id"))
-    window = (getattr(model, "profile", None) or {}).get("max_input_tokens")
-    return {"model": next((name for name in names if isinstance(name, str)), None), "window": window}
+    window = (setting(model, dict, "profile") or {}).get("max_input_tokens")
+    return {"model": setting(model, str, "model_name", "model", "model_id"), "window": window}
 
 
 def _bound_arguments(model: Any) -> dict[str, Any]:

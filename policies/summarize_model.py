@@ -12,6 +12,7 @@ from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, PolicyError
 from turnbudget.harness.huggingface import is_tokenizer
 from turnbudget.harness.ledger import AuxiliaryCall
+from turnbudget.harness.model_settings import setting
 from turnbudget.harness.turn import reported_usage
 from turnbudget.harness.view import View
 
@@ -46,15 +47,15 @@ class Summarizer:
                 "pass policy=Summarize(model, window=8000), from turnbudget.policies"
             )
         self._model = model
-        self.name = self._setting(str, "model_name", "model", "model_id") or type(model).__name__
-        window = window or (self._setting(dict, "profile") or {}).get("max_input_tokens")
+        self.name = setting(model, str, "model_name", "model", "model_id") or type(model).__name__
+        window = window or (setting(model, dict, "profile") or {}).get("max_input_tokens")
         if not window:
             raise InvalidInput(
                 f"policy summarize: the profile of {self.name} gives no window; "
                 "pass Summarize(model, window=...) with the number of tokens that it reads"
             )
         self.window: int = window
-        output = self._setting(int, "max_tokens", "max_new_tokens", "max_output_tokens", "num_predict") or 0
+        output = setting(model, int, "max_tokens", "max_new_tokens", "max_output_tokens", "num_predict") or 0
         self.longest_summary = self.window // 4
         self.usual_reply = min(self.longest_summary, output) if output > 0 else self.longest_summary
         # Many servers refuse a prompt unless the whole output limit fits behind it.
@@ -63,9 +64,9 @@ class Summarizer:
     @cached_property
     def counter(self) -> Counter:
         """Only what the model already holds, since its `get_num_tokens` may download or call a server."""
-        if is_tokenizer(tokenizer := self._setting(object, "tokenizer")):
+        if is_tokenizer(tokenizer := setting(self._model, object, "tokenizer")):
             return counter_loader(tokenizer)()
-        if callable(encode := self._setting(object, "custom_get_token_ids")):
+        if callable(encode := setting(self._model, object, "custom_get_token_ids")):
             return counter_loader(lambda text: len(encode(text)))()
         return counter_loader(self.name if self.name.startswith("claude") else "estimate")()
 
@@ -103,18 +104,6 @@ class Summarizer:
             var_child_runnable_config.reset(outer)
         call.usage = reported_usage(message)
         return message
-
-    def _setting(self, kind: type[T], *names: str) -> T | None:
-        """The first of these that is set, under any layers of bindings, retries and fallbacks."""
-        layer = self._model
-        while layer is not None:
-            bound = getattr(layer, "kwargs", None) or {}
-            for name in names:
-                value = bound.get(name, getattr(layer, name, None))
-                if value is not None and isinstance(value, kind):
-                    return value
-            layer = getattr(layer, "bound", None) or getattr(layer, "runnable", None)
-        return None
 
 
 def _reply(message: Any) -> Reply:

@@ -1,0 +1,17 @@
+"""Reads the settings of a LangChain chat model."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def setting(model: Any, kind: type[T], *names: str) -> T | None:
+    """The first of these that is set, under any layers of bindings, retries and fallbacks."""
+    while model is not None:
+        bound = getattr(model, "kwargs", None) or {}
+        for name in names:
+            value = bound.get(name, getattr(model, name, None))
+            if value is not None and isinstance(value, kind):
+                return value
+        model = getattr(model, "bound", None) or getattr(model, "runnable", None)
+    return None

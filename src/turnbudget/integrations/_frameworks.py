@@ -1,0 +1,69 @@
+"""What the integrations with agent frameworks have in common."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.native import PINNED
+from turnbudget.harness.turn import Built
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def from_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        advice = f"pip install --upgrade 'turnbudget[{extra}]'"
+        raise ImportError(f"this integration needs the {extra} extra ({error}): {advice}") from error
+
+
+def checked(builder: ContextBuilder) -> ContextBuilder:
+    if not isinstance(builder, ContextBuilder):
+        raise InvalidInput(f"builder must be a ContextBuilder, not {type(builder).__name__}")
+    return builder
+
+
+def require_session(builder: ContextBuilder, options: Mapping[str, Any], remedy: str) -> None:
+    """Found out before a model call is paid for, and not when the model first uses a tool."""
+    pipeline = builder._pipeline
+    if pipeline.own_tools and options["session"] is None and not pipeline.fixed_key:
+        raise InvalidInput(f"the builder's tools ({', '.join(pipeline.own_tools)}) need a session: {remedy}")
+
+
+def tool_schema(
+    name: str, description: str | None, parameters: Mapping[str, Any], pinned: bool = False
+) -> dict[str, Any]:
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function, **({PINNED: True} if pinned else {})}
+
+
+def unselected(tools: Sequence[T], schemas: Sequence[Mapping[str, Any]], built: Built) -> list[T]:
+    """The tools whose schemas the builder left out. The framework cannot do without a pinned one."""
+    sent = set(map(id, built.tools or ()))
+    pairs = zip(tools, schemas, strict=True)
+    return [tool for tool, schema in pairs if PINNED not in schema and id(schema) not in sent]
+
+
+def parameters_of(tool: "BaseTool") -> dict[str, Any]:
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+
+    return dict(convert_to_openai_tool(tool)["function"]["parameters"])
+
+
+def tool_config(options: Mapping[str, Any]) -> Any:
+    """Runs one of the builder's tools in a turn's session, and as no LangChain run of its own."""
+    return {"configurable": {"session_id": options["session"], "tenant": options["tenant"]}, "callbacks": []}
+
+
+def text_of(content: Any) -> str:
+    """The text of a string or of blocks, which the builder may have made of it to hold a cache marker."""
+    if not isinstance(content, list):
+        return content or ""
+    return "\n".join(block["text"] for block in content if block.get("type") == "text")

@@ -1,0 +1,159 @@
+"""Shows pydantic-ai's messages to the builder as dicts, and carries its edits back to the originals."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import messages as ai
+
+from turnbudget.harness.native import PINNED
+from turnbudget.integrations._frameworks import text_of
+
+Block = dict[str, Any]
+PLACE = "place"  # an edited copy keeps this key, and so leads back to its original
+BOUND = ("thinking", "redacted_thinking")
+
+
+class Mirror:
+    """One dict for each response, and one for each part of a request, since those are cut apart."""
+
+    def __init__(self, originals: Sequence[ai.ModelMessage]) -> None:
+        self._originals = originals
+        self._sources: list[tuple[int, Any]] = []  # a message's index, and the part or the whole response
+        self.messages: list[Block] = []
+        for index, message in enumerate(originals):
+            pinned = {PINNED: True} if (message.metadata or {}).get(PINNED) else {}
+            for source, shown in _shown(message):
+                self.messages.append({**shown, **pinned, PLACE: len(self.messages)})
+                self._sources.append((index, source))
+
+    def restored(self, built: Sequence[Block]) -> list[ai.ModelMessage]:
+        """Only a message that lost or changed a part is a copy."""
+        restored: list[ai.ModelMessage] = []
+        for index, group in itertools.groupby(
+            built, lambda m: self._sources[m[PLACE]][0] if PLACE in m else -1
+        ):
+            if index < 0:
+                restored += map(_added, group)
+                continue
+            original, pieces = self._originals[index], [self._edited(message) for message in group]
+            if isinstance(original, ai.ModelResponse):
+                restored += pieces
+            elif sorted(map(id, pieces)) == sorted(map(id, original.parts)):
+                restored.append(original)
+            else:
+                restored.append(replace(original, parts=pieces))
+        return restored
+
+    def _edited(self, built: Block) -> Any:
+        source, before = self._sources[built[PLACE]][1], self.messages[built[PLACE]]["content"]
+        after, text = built["content"], text_of(built["content"])
+        if after is before:
+            return source
+        if isinstance(source, ai.ModelResponse):
+            return _edited_response(source, before, after)
+        if isinstance(source, ai.ToolReturnPart):  # a rewritten result loses its media too
+            same = text == text_of(before) and isinstance(after, list)
+            return source if same else _plain_result(source, text)
+        if text == text_of(before):
+            return source
+        given = source.content if isinstance(source, ai.UserPromptPart) else ""
+        rest = [] if isinstance(given, str) else [i for i in given if not isinstance(i, str | ai.TextContent)]
+        return ai.UserPromptPart([text, *rest] if rest else text)
+
+
+def _shown(message: ai.ModelMessage) -> Iterator[tuple[Any, Block]]:
+    if isinstance(message, ai.ModelResponse):
+        yield message, _response(message)
+        return
+    for part in sorted(message.parts, key=lambda part: not isinstance(part, ai.ToolReturnPart)):
+        if isinstance(part, ai.ToolReturnPart):
+            content = _blocks([part.model_response_str(wrap_if_error=False), *part.files])
+            status = "success" if part.outcome == "success" else "error"
+            yield (
+                part,
+                {"role": "tool", "content": content, "tool_call_id": part.tool_call_id, "status": status},
+            )
+        elif isinstance(part, ai.SystemPromptPart):
+            yield part, {"role": "system", "content": part.content}
+        elif isinstance(part, ai.UserPromptPart):
+            yield part, {"role": "user", "content": _blocks(part.content)}
+        elif isinstance(part, ai.RetryFeedbackPart):
+            yield part, {"role": "user", "content": part.model_response()}
+        elif isinstance(part, ai.CapabilityPart):
+            role = "system" if isinstance(part, ai.InstructionCapabilityPart) else "user"
+            yield part, {"role": role, "content": _blocks(part.model_content())}
+        else:  # the framework's own records, such as a tool's arrival, which later steps depend on
+            yield part, {"role": "system", "content": str(getattr(part, "content", None) or "")}
+
+
+def _blocks(content: Any) -> list[Block]:
+    blocks: list[Block] = []
+    for item in [content] if isinstance(content, str | ai.TextContent) else content:
+        if isinstance(item, str | ai.TextContent):
+            blocks.append({"type": "text", "text": item if isinstance(item, str) else item.content})
+        elif isinstance(item, ai.BinaryContent):
+            blocks.append({"type": "media", "mime_type": item.media_type, "data": item.data})
+        elif not isinstance(item, ai.CachePoint):  # a link or an upload, whose size is not known here
+            blocks.append({"type": "media", "id": item.identifier})
+    return blocks
+
+
+def _response(response: ai.ModelResponse) -> Block:
+    calls = [
+        {
+            "id": call.tool_call_id,
+            "type": "function",
+            "function": {"name": call.tool_name, "arguments": call.args_as_json_str()},
+        }
+        for call in response.tool_calls
+    ]
+    content = [_block(part, response) for part in response.parts if not isinstance(part, ai.ToolCallPart)]
+    return {"role": "assistant", "content": content, **({"tool_calls": calls} if calls else {})}
+
+
+def _block(part: Any, response: ai.ModelResponse) -> Block:
+    if isinstance(part, ai.TextPart | ai.FilePart):
+        return _blocks([part.content])[0]
+    if _is_bound(part, response):
+        if part.id == "redacted_thinking":
+            return {"type": "redacted_thinking", "data": part.signature}
+        return {"type": "thinking", "thinking": part.content, "signature": part.signature}
+    # The rest is only counted: it stays or goes with its message.
+    if isinstance(part, ai.NativeToolCallPart):
+        return {"name": part.tool_name, "input": part.args_as_json_str()}
+    if isinstance(part, ai.NativeToolReturnPart):
+        return {"name": part.tool_name, "content": [part.model_response_str(), *_blocks(part.files)]}
+    sealed = getattr(part, "signature", None) or getattr(part, "encrypted_content", None)
+    return {"content": part.content, "encrypted_content": sealed}
+
+
+def _is_bound(part: Any, response: ai.ModelResponse) -> bool:
+    """Claude signs its thinking against the prefix. Others' reasoning must stay with its calls instead."""
+    claude = response.provider_name == "anthropic" or "claude" in (response.model_name or "").lower()
+    return claude and isinstance(part, ai.ThinkingPart) and bool(part.signature)
+
+
+def _edited_response(response: ai.ModelResponse, before: list[Block], after: Any) -> ai.ModelResponse:
+    parts, text = list(response.parts), text_of(after)
+    if isinstance(after, str) or not any(block.get("type") in BOUND for block in after):
+        parts = [part for part in parts if not _is_bound(part, response)]
+    if text != text_of(before):
+        first = next((part for part in parts if isinstance(part, ai.TextPart)), None)
+        written = replace(first, content=text, citations=None) if first else ai.TextPart(text)
+        parts = [written if p is first else p for p in parts if p is first or not isinstance(p, ai.TextPart)]
+        parts += [] if first else [written]
+    return response if parts == list(response.parts) else replace(response, parts=parts)
+
+
+def _plain_result(part: ai.ToolReturnPart, text: str) -> ai.ToolReturnPart:
+    """Of no special kind, since such a result's content must keep its shape."""
+    return ai.ToolReturnPart(part.tool_name, text, part.tool_call_id, outcome=part.outcome)
+
+
+def _added(message: Block) -> ai.ModelMessage:
+    text = text_of(message["content"])
+    if message["role"] == "assistant":
+        return ai.ModelResponse([ai.TextPart(text)])
+    return ai.ModelRequest([ai.UserPromptPart(text)])

@@ -1,0 +1,144 @@
+"""Middleware for LangChain's `create_agent`, alone or within a LangGraph graph."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from turnbudget.harness import sending
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.messages import digest_of
+from turnbudget.harness.native import without_pin
+from turnbudget.harness.request import Given
+from turnbudget.harness.store import SessionKey
+from turnbudget.harness.turn import Begin, Turn
+from turnbudget.integrations._frameworks import checked, from_extra, require_session, tool_config, tool_schema
+
+with from_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+    from langchain.agents.structured_output import StructuredOutputError, ToolStrategy
+    from langchain.tools import ToolRuntime
+    from langchain_core.messages import BaseMessage
+    from langchain_core.runnables import RunnableConfig, ensure_config
+    from langchain_core.tools import BaseTool
+
+    from turnbudget.harness.wrap_langchain import configured, described
+
+__all__ = ["BudgetMiddleware"]
+
+
+class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Fits each model request, and leaves the graph's state whole. List it last, to count what others add."""
+
+    def __init__(self, builder: ContextBuilder) -> None:
+        super().__init__()
+        self._builder = checked(builder)
+        self.tools = [_in_agents_session(tool) for tool in builder.tools()]
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        def call(turn: Turn) -> ModelResponse[Any]:
+            with _billed_if_unparsed(turn):
+                return handler(_fitted(request, turn))
+
+        turn, response = sending.send_sync(*self._prepare(request), call)
+        with turn:
+            return _billed(turn, response)
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ModelResponse[Any]:
+        async def call(turn: Turn) -> ModelResponse[Any]:
+            with _billed_if_unparsed(turn):
+                return await handler(_fitted(request, turn))
+
+        turn, response = await sending.send(*self._prepare(request), call)
+        async with turn:
+            return _billed(turn, response)
+
+    def _prepare(self, request: ModelRequest[Any]) -> tuple[Begin, Given]:
+        config, pipeline = ensure_config(), self._builder._pipeline
+        thread, options = configured(config, {}), _options(config, request.state["messages"])
+        require_session(self._builder, options, "give the run a thread_id")
+        if options != thread and not pipeline.meter.payer:  # a nested agent spends its thread's allowance
+            tenant = None if thread["tenant"] is None else str(thread["tenant"])
+            payer = SessionKey(tenant, str(thread["session"]))
+            pipeline = replace(pipeline, meter=replace(pipeline.meter, payer=payer))
+        return pipeline.begin, Given(
+            request.messages,
+            tools=[*request.tools, *_reply_schemas(request.response_format)],
+            system=request.system_message,
+            reply_schema=request.model_settings.get("response_format"),
+            tool_choice=request.tool_choice,
+            **described(request.model),
+            **options,
+        )
+
+
+def _options(config: RunnableConfig, messages: Sequence[BaseMessage]) -> dict[str, Any]:
+    """A nested agent inherits the thread id but has a history of its own, so it gets a session of its own.
+
+    That session must last while the history does. LangGraph's task ids do not: they are new each time
+    that a node runs. So a node's agent is known by its place and its opening message, and only an
+    agent that a tool starts, afresh on each call, by the task.
+    """
+    options = configured(config, {})
+    parents = config.get("configurable", {}).get("checkpoint_ns", "").split("|")[:-1]
+    if options["session"] is None or not parents:
+        return options
+    nodes = [parent.partition(":")[0] for parent in parents]
+    calls = [parent for parent in parents if parent.startswith("tools:")]
+    opening = next((message.content for message in messages if message.type != "system"), "")
+    mark = digest_of(repr((calls, opening)))[:12]
+    return {**options, "session": "/".join([str(options["session"]), *nodes, mark])}
+
+
+def _in_agents_session(tool: BaseTool) -> BaseTool:
+    own: Any = tool
+
+    def session(runtime: ToolRuntime[Any, Any]) -> Any:
+        return tool_config(_options(runtime.config, runtime.state["messages"]))
+
+    def run(runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
+        return own.func(session(runtime), **arguments)
+
+    async def arun(runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
+        return await own.coroutine(session(runtime), **arguments)
+
+    return tool.model_copy(update={"func": run, "coroutine": arun})
+
+
+def _reply_schemas(response_format: Any) -> list[dict[str, Any]]:
+    """Structured output, as tools. It takes about as much room when the provider enforces it instead."""
+    if response_format is None:
+        return []
+    specs = ToolStrategy(getattr(response_format, "schema", response_format)).schema_specs
+    return [  # LangChain's own name for an untitled schema is random, and would look like a new prefix
+        tool_schema(spec.json_schema.get("title", "response"), spec.description, spec.json_schema, True)
+        for spec in specs
+    ]
+
+
+def _fitted(request: ModelRequest[Any], turn: Turn) -> ModelRequest[Any]:
+    built = turn.built
+    replies = [without_pin(schema) for schema in (turn.given.tools or ())[len(request.tools) :]]
+    tools = [tool for tool in built.tools or () if tool not in replies]
+    return request.override(messages=built.messages, tools=tools, system_message=built.system)
+
+
+def _billed(turn: Turn, response: ModelResponse[Any]) -> ModelResponse[Any]:
+    for message in response.result:
+        turn.saw(message)
+    return response
+
+
+@contextlib.contextmanager
+def _billed_if_unparsed(turn: Turn) -> Iterator[None]:
+    try:
+        yield
+    except StructuredOutputError as error:
+        turn.saw(error.ai_message)
+        raise

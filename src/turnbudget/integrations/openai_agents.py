@@ -1,0 +1,176 @@
+"""A model for the OpenAI Agents SDK."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any, TypeVar
+
+from turnbudget.harness import sending
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.native import PINNED
+from turnbudget.harness.request import Given
+from turnbudget.harness.turn import Begin, Turn, reported_usage
+from turnbudget.integrations import _frameworks
+
+with _frameworks.from_extra("openai-agents"):
+    from agents import (
+        AgentOutputSchemaBase,
+        CustomTool,
+        FunctionTool,
+        Handoff,
+        Model,
+        ModelResponse,
+        ModelSettings,
+        MultiProvider,
+        Tool,
+    )
+
+__all__ = ["BudgetModel"]
+
+T = TypeVar("T")
+Option = T | Callable[[], T | None] | None
+SERVER_HISTORY = ("previous_response_id", "conversation_id")
+
+
+class BudgetModel(Model):
+    """`model` with each request fitted first. The run's items and its `Session` stay whole.
+
+    The SDK tells a model nothing about the run. So an option may be a function, such as a context
+    variable's `get`, which lets one agent serve many sessions.
+    """
+
+    def __init__(
+        self,
+        builder: ContextBuilder,
+        model: str | Model,
+        *,
+        session: Option[str] = None,
+        tenant: Option[str] = None,
+        scope: Option[str] = None,
+        compact: Option[bool] = None,
+    ) -> None:
+        if not isinstance(model, str | Model):
+            raise InvalidInput(f"model must be a name or an Agents SDK Model, not {type(model).__name__}")
+        self._builder, self._model = _frameworks.checked(builder), model
+        self._chosen = {"session": session, "tenant": tenant, "scope": scope, "compact": compact}
+        self.model = model if isinstance(model, str) else getattr(model, "model", None)  # the SDK reads it
+        self.tools: list[Tool] = [self._own_tool(tool) for tool in builder.tools()]
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        turn, response = await sending.send(*self._prepare(self._inner.get_response, *args, **kwargs))
+        async with turn:
+            if response.usage.input_tokens or response.usage.output_tokens:  # zeros stand for no report
+                turn.entry.usage = reported_usage({"usage": vars(response.usage)})
+        return response  # type: ignore[no-any-return]
+
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        events = sending.stream(*self._prepare(self._inner.stream_response, *args, **kwargs))
+        async with aclosing(events):
+            async for turn, event in events:
+                turn.saw(getattr(event, "response", None))
+                yield event
+
+    def _prepare(
+        self,
+        method: Callable[..., Any],
+        system_instructions: str | None,
+        input: str | list[Any],
+        model_settings: ModelSettings,
+        tools: list[Tool],
+        output_schema: AgentOutputSchemaBase | None,
+        handoffs: list[Handoff[Any, Any]],
+        tracing: Any,
+        **rest: Any,
+    ) -> tuple[Begin, Given, Callable[[Turn], Any]]:
+        if name := next((name for name in SERVER_HISTORY if rest.get(name)), None):
+            raise InvalidInput(f"with {name} the provider holds the history, so it cannot be fitted")
+        options, own = self._options(), self._builder._pipeline.own_tools
+        _frameworks.require_session(self._builder, options, "give BudgetModel a session")
+        if missing := [name for name in own if name not in {tool.name for tool in tools}]:
+            raise InvalidInput(
+                f"the agent lacks {', '.join(missing)}: add the BudgetModel's `tools` to its own"
+            )
+        # A deferred tool takes no room until the provider's tool search loads it into the history.
+        counted = [tool for tool in tools if not getattr(tool, "defer_loading", False)]
+        schemas = [_schema(tool, pinned=tool.name in own) for tool in counted]
+        transfers = [_function(h.tool_name, h.tool_description, h.input_json_schema, True) for h in handoffs]
+        reply = output_schema.json_schema() if output_schema and not output_schema.is_plain_text() else None
+        given = Given(
+            [{"role": "user", "content": input}] if isinstance(input, str) else input,
+            tools=[*schemas, *transfers],
+            system=system_instructions or "",
+            reply_schema=reply and _function("final_output", "", reply, False),
+            tool_choice=model_settings.tool_choice,
+            model=self.model if isinstance(self.model, str) else None,
+            **options,
+        )
+
+        def call(turn: Turn) -> Any:
+            left_out = set(map(id, _frameworks.unselected(counted, schemas, turn.built)))
+            return method(
+                system_instructions=_frameworks.text_of(turn.built.system) or system_instructions,
+                input=turn.built.messages,
+                model_settings=model_settings,
+                tools=[tool for tool in tools if id(tool) not in left_out],
+                output_schema=output_schema,
+                handoffs=handoffs,
+                tracing=tracing,
+                **rest,
+            )
+
+        return self._builder._pipeline.begin, given, call
+
+    def _options(self) -> dict[str, Any]:
+        return {name: value() if callable(value) else value for name, value in self._chosen.items()}
+
+    def _own_tool(self, tool: Any) -> FunctionTool:
+        async def run(context: object, written: str) -> Any:
+            try:
+                arguments = json.loads(written or "{}")
+            except ValueError:
+                arguments = None
+            if not isinstance(arguments, dict):
+                return "Error: the arguments must be a JSON object."
+            return await tool.ainvoke(arguments, _frameworks.tool_config(self._options()))
+
+        parameters = _frameworks.parameters_of(tool)
+        return FunctionTool(tool.name, tool.description, parameters, run, strict_json_schema=False)
+
+    @cached_property
+    def _inner(self) -> Model:
+        """A name is looked up on first use, as the SDK does it, since that needs the API key."""
+        return MultiProvider().get_model(self._model) if isinstance(self._model, str) else self._model
+
+    # The rest of what the runner asks of a model is the inner one's to answer.
+
+    def get_default_model_settings(self) -> ModelSettings | None:
+        return self._inner.get_default_model_settings()
+
+    def get_retry_advice(self, request: Any) -> Any:
+        return self._inner.get_retry_advice(request)
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+    def _get_request_settings(self, settings: ModelSettings, **request: Any) -> ModelSettings:
+        return self._inner._get_request_settings(settings, **request)
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self._inner._cleanup_on_run_end(owner)
+
+    def _supports_default_prompt_cache_key(self) -> bool:
+        return bool(getattr(self._inner, "_supports_default_prompt_cache_key", bool)())
+
+
+def _schema(tool: Tool, pinned: bool) -> dict[str, Any]:
+    if isinstance(tool, FunctionTool):
+        return _function(tool.name, tool.description, tool.params_json_schema, pinned)
+    # The provider writes a hosted tool's definition, and its settings may hold credentials.
+    return {**(tool.tool_config if isinstance(tool, CustomTool) else {"type": tool.name}), PINNED: True}
+
+
+def _function(name: str, description: str, parameters: dict[str, Any], pinned: bool) -> dict[str, Any]:
+    schema = _frameworks.tool_schema(name, description, parameters, pinned)
+    return {**schema.pop("function"), **schema}  # flat, as the Responses API has it

@@ -1,0 +1,174 @@
+"""A capability for pydantic-ai agents."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from turnbudget.harness import sending
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.ledger import Usage
+from turnbudget.harness.native import PINNED
+from turnbudget.harness.request import Given
+from turnbudget.harness.turn import Begin, Turn
+from turnbudget.integrations import _frameworks
+from turnbudget.integrations._frameworks import tool_schema
+
+with _frameworks.from_extra("pydantic-ai"):
+    from pydantic_ai import FunctionToolset, RunContext, Tool, ToolDefinition
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.messages import InstructionPart, ModelMessage, ModelResponse
+    from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+    from pydantic_ai.models.wrapper import WrapperModel
+    from pydantic_ai.settings import ModelSettings
+    from pydantic_ai.usage import RequestUsage
+
+    from turnbudget.integrations._pydantic_ai_messages import Mirror
+
+__all__ = ["BudgetCapability"]
+
+SERVER_HISTORY = ("openai_previous_response_id", "openai_conversation_id")
+Arguments = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
+
+
+@dataclass
+class BudgetCapability(AbstractCapability[Any]):
+    """Fits each model request, and leaves the run's history whole. The conversation id is the session."""
+
+    builder: ContextBuilder
+
+    def __post_init__(self) -> None:
+        tools = [_own_tool(tool) for tool in _frameworks.checked(self.builder).tools()]
+        self._toolset = FunctionToolset[Any](tools, id="turnbudget") if tools else None
+        self._options: dict[str, Any] = {}
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """A builder cannot be written in an agent's spec."""
+
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        return self._toolset
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return copy.copy(self)  # since it holds the run's options
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._options = _options(ctx)
+        return request_context
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        """The last step before the wire: what other capabilities add is counted, and nothing is stored."""
+        return _FittingModel(model, self.builder._pipeline.begin, self._options)
+
+
+def _options(ctx: RunContext[Any]) -> dict[str, Any]:
+    found = ctx.metadata or {}
+    return {"session": ctx.conversation_id, **{key: found.get(key) for key in ("tenant", "scope", "compact")}}
+
+
+def _own_tool(tool: Any) -> Tool[Any]:
+    async def run(ctx: RunContext[Any], /, **arguments: Any) -> Any:
+        return await tool.ainvoke(arguments, _frameworks.tool_config(_options(ctx)))
+
+    own = Tool[Any].from_schema(run, tool.name, tool.description, _frameworks.parameters_of(tool), True)
+    own.metadata = {PINNED: True}
+    return own
+
+
+class _FittingModel(WrapperModel):
+    def __init__(self, wrapped: Model, begin: Begin, options: Mapping[str, Any]) -> None:
+        super().__init__(wrapped)
+        self._begin, self._options = begin, options
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        given, fitted = self._prepare(messages, model_settings, model_request_parameters)
+        turn, response = await sending.send(self._begin, given, lambda t: self.wrapped.request(*fitted(t)))
+        async with turn:
+            turn.entry.usage = _usage(response.usage)
+        return response
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        given, fitted = self._prepare(messages, model_settings, model_request_parameters)
+        opened = AsyncExitStack()
+
+        async def call(turn: Turn) -> StreamedResponse:
+            return await opened.enter_async_context(self.wrapped.request_stream(*fitted(turn), run_context))
+
+        turn, stream = await sending.send(self._begin, given, call)
+        async with turn, opened:
+            try:
+                yield stream
+            finally:
+                turn.entry.usage = _usage(stream.usage)
+
+    def _prepare(
+        self, messages: list[ModelMessage], settings: ModelSettings | None, asked: ModelRequestParameters
+    ) -> tuple[Given, Callable[[Turn], Arguments]]:
+        # As the model will resolve them: with a prompted output's instructions, and without withheld tools.
+        merged, resolved = self.wrapped.prepare_request(settings, asked)
+        chosen: Mapping[str, Any] = merged or {}
+        if name := next((name for name in SERVER_HISTORY if chosen.get(name)), None):
+            raise InvalidInput(f"with {name} the provider holds the history, so it cannot be fitted")
+        tools = [tool for tool in resolved.function_tools if resolved.visibility_of(tool.name) != "withheld"]
+        choice = chosen.get("tool_choice")
+        forced = choice if isinstance(choice, list) else getattr(choice, "function_tools", ())
+        schemas = [_schema(tool, tool.name in forced or _is_needed(tool, resolved)) for tool in tools]
+        instructions = InstructionPart.join(resolved.instruction_parts or []) or ""
+        mirror = Mirror(messages)
+        given = Given(
+            mirror.messages,
+            tools=[*schemas, *_reply_schemas(resolved)],
+            system=instructions,
+            model=self.model_name,
+            window=self.context_window,
+            **self._options,
+        )
+
+        def fitted(turn: Turn) -> Arguments:
+            left_out = {tool.name for tool in _frameworks.unselected(tools, schemas, turn.built)}
+            sent = replace(asked, function_tools=[t for t in asked.function_tools if t.name not in left_out])
+            if rules := _frameworks.text_of(turn.built.system).removeprefix(instructions).strip():
+                parts = [*(asked.instruction_parts or ()), InstructionPart(rules, dynamic=True)]
+                sent = replace(sent, instruction_parts=parts)
+            return mirror.restored(turn.built.messages), settings, sent
+
+        return given, fitted
+
+
+def _is_needed(tool: ToolDefinition, parameters: ModelRequestParameters) -> bool:
+    """Pinned, or a tool that the framework's own records in the history may refer to."""
+    managed = tool.defer_loading or tool.tool_kind or tool.name in parameters.introduced_tool_names
+    return bool(managed or (tool.metadata or {}).get(PINNED))
+
+
+def _schema(tool: ToolDefinition, pinned: bool) -> dict[str, Any]:
+    return tool_schema(tool.name, tool.description, tool.parameters_json_schema, pinned)
+
+
+def _reply_schemas(parameters: ModelRequestParameters) -> list[dict[str, Any]]:
+    schemas = [_schema(tool, pinned=True) for tool in parameters.output_tools]
+    if not schemas and (reply := parameters.output_object) and not parameters.prompted_output_instructions:
+        return [tool_schema(reply.name or "response", reply.description, reply.json_schema, pinned=True)]
+    return schemas
+
+
+def _usage(usage: RequestUsage) -> Usage | None:
+    """pydantic-ai has the same names for the same counts, and gives zeros where none were reported."""
+    counts = {name: getattr(usage, name) for name in Usage.model_fields}
+    return Usage(**counts) if any(counts.values()) else None
