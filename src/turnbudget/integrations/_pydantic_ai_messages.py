@@ -58,6 +58,8 @@ class Mirror:
             return source if same else _plain_result(source, text)
         if text == text_of(before):
             return source
+        if built["role"] == "system":  # with the playbook's rules
+            return ai.SystemPromptPart(text)
         given = source.content if isinstance(source, ai.UserPromptPart) else ""
         rest = [] if isinstance(given, str) else [i for i in given if not isinstance(i, str | ai.TextContent)]
         return ai.UserPromptPart([text, *rest] if rest else text)
@@ -156,4 +158,5 @@ def _added(message: Block) -> ai.ModelMessage:
     text = text_of(message["content"])
     if message["role"] == "assistant":
         return ai.ModelResponse([ai.TextPart(text)])
-    return ai.ModelRequest([ai.UserPromptPart(text)])
+    kind = ai.SystemPromptPart if message["role"] == "system" else ai.UserPromptPart
+    return ai.ModelRequest([kind(text)])

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from turnbudget.harness import sending
 from turnbudget.harness.builder import ContextBuilder
@@ -29,8 +29,7 @@ with _frameworks.from_extra("openai-agents"):
 
 __all__ = ["BudgetModel"]
 
-T = TypeVar("T")
-Option = T | Callable[[], T | None] | None
+Name = str | Callable[[], str | None] | None
 SERVER_HISTORY = ("previous_response_id", "conversation_id")
 
 
@@ -46,10 +45,10 @@ class BudgetModel(Model):
         builder: ContextBuilder,
         model: str | Model,
         *,
-        session: Option[str] = None,
-        tenant: Option[str] = None,
-        scope: Option[str] = None,
-        compact: Option[bool] = None,
+        session: Name = None,
+        tenant: Name = None,
+        scope: Name = None,
+        compact: bool | Callable[[], bool | None] | None = None,
     ) -> None:
         if not isinstance(model, str | Model):
             raise InvalidInput(f"model must be a name or an Agents SDK Model, not {type(model).__name__}")

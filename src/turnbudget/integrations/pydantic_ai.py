@@ -134,7 +134,7 @@ class _FittingModel(WrapperModel):
         given = Given(
             mirror.messages,
             tools=[*schemas, *_reply_schemas(resolved)],
-            system=instructions,
+            system=instructions or None,
             model=self.model_name,
             window=self.context_window,
             **self._options,
@@ -144,11 +144,17 @@ class _FittingModel(WrapperModel):
             left_out = {tool.name for tool in _frameworks.unselected(tools, schemas, turn.built)}
             sent = replace(asked, function_tools=[t for t in asked.function_tools if t.name not in left_out])
             if rules := _frameworks.text_of(turn.built.system).removeprefix(instructions).strip():
-                parts = [*(asked.instruction_parts or ()), InstructionPart(rules, dynamic=True)]
-                sent = replace(sent, instruction_parts=parts)
+                sent = replace(sent, instruction_parts=_with_rules(asked.instruction_parts or [], rules))
             return mirror.restored(turn.built.messages), settings, sent
 
         return given, fitted
+
+
+def _with_rules(parts: list[InstructionPart], rules: str) -> list[InstructionPart]:
+    """Within the last part, since each may become a system message and some servers allow only one."""
+    if not parts or parts[-1].on_change == "append":  # the framework tracks such a part's text
+        return [*parts, InstructionPart(rules, dynamic=True)]
+    return [*parts[:-1], replace(parts[-1], content=f"{parts[-1].content}\n\n{rules}")]
 
 
 def _is_needed(tool: ToolDefinition, parameters: ModelRequestParameters) -> bool:
