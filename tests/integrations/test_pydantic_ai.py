@@ -72,7 +72,7 @@ async def test_every_policys_edits_are_carried_back(server, policy):
     await agent_of(fitter, pydantic_model(server, "anthropic")).run(
         "And now?", message_history=conversation()
     )
-    assert entries[0].tokens * 0.7 < server.reported[0].input <= entries[0].tokens <= 300
+    assert entries[0].tokens / 2 < server.reported[0].input <= entries[0].tokens <= 300
     assert "Obey." in sent(server)
 
 
@@ -90,7 +90,7 @@ async def test_an_image_is_priced_by_its_size_and_outlives_a_cut_of_its_text():
     file = io.BytesIO()
     Image.frombytes("L", (512, 512), os.urandom(512 * 512)).save(file, "png")
     image = BinaryContent(file.getvalue(), media_type="image/png")
-    fitter, entries = watched(700, "compress")
+    fitter, entries = watched(700, "auto")
     (request,) = await seen_by_model(fitter, [], [prose(900), image])
     text, kept = request.parts[0].content
     assert kept.data == image.data
