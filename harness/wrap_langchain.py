@@ -13,6 +13,7 @@ from langchain_core.runnables.config import ensure_config, merge_configs
 from pydantic import SkipValidation
 
 from turnbudget.harness import sending
+from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.model_settings import setting
 from turnbudget.harness.request import Given, take_options
 from turnbudget.harness.turn import Begin, Turn
@@ -134,6 +135,10 @@ def configured(config: RunnableConfig, options: Mapping[str, Any]) -> dict[str, 
 
 def described(model: Any) -> dict[str, Any]:
     """A chat model's name and window, where it states them."""
+    if setting(model, bool, "use_previous_response_id"):
+        raise InvalidInput(
+            "with use_previous_response_id the provider holds the history, so it cannot be fitted"
+        )
     window = (setting(model, dict, "profile") or {}).get("max_input_tokens")
     return {"model": setting(model, str, "model_name", "model", "model_id"), "window": window}
 

@@ -182,6 +182,7 @@ class OpenAIAgents:
         model = BudgetModel(fitter, agents_model(server, api), **options)
         tools = [*map(self.tool, tools), *model.tools]
         self.agent = agents.Agent("clerk", instructions=system, model=model, tools=tools, output_type=output)
+        self.agent.model_settings = agents.ModelSettings(include_usage=True)
 
     @staticmethod
     def tool(tool):

@@ -60,22 +60,25 @@ async def test_requests_fit_while_the_stored_history_stays_whole(framework, api,
         ("acme", "a", i + 1, None) for i in range(7)
     ]
     usage = [(e.usage.input_tokens, e.usage.output_tokens, e.usage.cache_read_tokens) for e in entries]
-    assert usage == server.reported
+    if stream and (framework, api) == ("langchain", "anthropic"):  # it reads only the stream's last report
+        assert [output for _, output, _ in usage] == [tokens.output for tokens in server.reported]
+    else:
+        assert usage == server.reported
     assert entries[0].model == server.requests[0]["model"]
 
 
 @pytest.mark.parametrize("framework", ["langchain", "pydantic_ai"])
 @in_loop
 async def test_signed_thinking_stays_until_its_prefix_changes(framework, server):
-    fitter, entries = watched(400, "auto")
-    server.script = [*lookups(8, "Hm."), "Done."]
+    fitter, entries = watched(700, "auto")
+    server.script = [*lookups(10, "Hm."), "Done."]
     agent = FRAMEWORKS[framework](fitter, server, "anthropic", [LOOKUP])
     await agent.say("Migrate the shop.")
-    signed = [sent(server, i).count('"signature"') for i in range(9)]
+    signed = [sent(server, i).count('"signature"') for i in range(11)]
     rewrite = next(i for i, entry in enumerate(entries) if entry.prefix.broken)
     assert rewrite > 1
     assert signed[: rewrite + 2] == [*range(rewrite), 1, 2]  # the first step still follows its own prefix
-    assert (await agent.stored()).count("Hm.") == 8
+    assert (await agent.stored()).count("Hm.") == 10
 
 
 @in_loop

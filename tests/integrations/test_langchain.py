@@ -207,3 +207,23 @@ def test_a_graph_of_ones_own_uses_a_wrapped_model_and_the_builders_tools(server)
     assert state["messages"][-2].text.startswith("[m2 result of lookup] k0x0")
     assert entries[-1].session == "7"
     assert entries[-1].omitted
+
+
+def test_a_subagent_with_a_thread_of_its_own_keeps_it(server):
+    fitter, entries = watched(900)
+    subagent = agent_of(fitter, server, checkpointer=InMemorySaver())
+
+    @tool
+    def ask() -> str:
+        """Asks a subagent."""
+        return subagent.invoke(GO, {"configurable": {"thread_id": "own"}})["messages"][-1].text
+
+    server.script = [Reply(calls=[("ask", {})]), "Oslo."] * 2
+    agent_of(fitter, server, [ask]).invoke(GO, THREAD)
+    assert [entry.session for entry in entries] == ["7", "own", "7", "own", "7"]
+
+
+def test_a_history_that_the_provider_holds_is_refused(server):
+    model = langchain_model(server, "responses", use_previous_response_id=True)
+    with pytest.raises(InvalidInput, match="use_previous_response_id"):
+        agent_of(watched(500)[0], server, model=model).invoke(GO)

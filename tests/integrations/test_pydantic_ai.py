@@ -90,8 +90,12 @@ async def test_an_image_is_priced_by_its_size_and_outlives_a_cut_of_its_text():
     file = io.BytesIO()
     Image.frombytes("L", (512, 512), os.urandom(512 * 512)).save(file, "png")
     image = BinaryContent(file.getvalue(), media_type="image/png")
-    fitter, entries = watched(700, "auto")
-    (request,) = await seen_by_model(fitter, [], [prose(900), image])
+    fitter, entries = watched(700, "compress")
+    history = [
+        ai.ModelRequest([ai.UserPromptPart([prose(900), image])]),
+        ai.ModelResponse([ai.TextPart("Hm.")]),
+    ]
+    request, *_ = await seen_by_model(fitter, history)
     text, kept = request.parts[0].content
     assert kept.data == image.data
     assert len(text.split()) < 400
@@ -212,3 +216,30 @@ async def test_a_history_that_the_provider_holds_is_refused(server):
     with pytest.raises(InvalidInput, match="openai_previous_response_id"):
         await agent.run("Go.", model_settings={"openai_previous_response_id": "auto"})
     assert not server.requests
+
+
+@in_loop
+async def test_polling_a_background_job_is_no_turn():
+    class Background(FunctionModel):
+        def continuation_delay(self, response):
+            return 0.001
+
+    states = iter(["suspended", "suspended", "complete"])
+
+    def answer(messages, info):
+        return ai.ModelResponse([ai.TextPart("Done.")], provider_response_id="job", state=next(states))
+
+    fitter, entries = watched(500)
+    assert (await agent_of(fitter, Background(answer)).run("Go.")).output == "Done."
+    assert (len(entries), list(states)) == (1, [])
+
+
+@in_loop
+async def test_an_agent_that_a_tool_runs_has_a_session_of_its_own(server):
+    async def ask() -> str:
+        return (await agent.run("Where?")).output
+
+    fitter, entries = watched(500)
+    agent, server.script = agent_of(fitter, pydantic_model(server), tools=[ask]), [Reply(calls=[("ask", {})])]
+    await agent.run("Go.", conversation_id="a")
+    assert [(entry.session == "a", entry.turn) for entry in entries] == [(True, 1), (False, 1), (True, 2)]

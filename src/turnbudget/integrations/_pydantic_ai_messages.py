@@ -54,7 +54,7 @@ class Mirror:
         if isinstance(source, ai.ModelResponse):
             return _edited_response(source, before, after)
         if isinstance(source, ai.ToolReturnPart):  # a rewritten result loses its media too
-            same = text == text_of(before) and isinstance(after, list)
+            same = text == text_of(before) and isinstance(after, list) and len(after) == len(before)
             return source if same else _plain_result(source, text)
         if text == text_of(before):
             return source

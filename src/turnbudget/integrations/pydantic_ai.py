@@ -90,6 +90,8 @@ class _FittingModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
+        if self._is_poll(messages):
+            return await self.wrapped.request(messages, model_settings, model_request_parameters)
         given, fitted = self._prepare(messages, model_settings, model_request_parameters)
         turn, response = await sending.send(self._begin, given, lambda t: self.wrapped.request(*fitted(t)))
         async with turn:
@@ -104,6 +106,11 @@ class _FittingModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
+        if self._is_poll(messages):
+            asked = (messages, model_settings, model_request_parameters, run_context)
+            async with self.wrapped.request_stream(*asked) as stream:
+                yield stream
+            return
         given, fitted = self._prepare(messages, model_settings, model_request_parameters)
         opened = AsyncExitStack()
 
@@ -116,6 +123,13 @@ class _FittingModel(WrapperModel):
                 yield stream
             finally:
                 turn.entry.usage = _usage(stream.usage)
+
+    def _is_poll(self, messages: list[ModelMessage]) -> bool:
+        """Asking after a background job sends no history, and is no turn."""
+        last = messages[-1] if messages else None
+        if not isinstance(last, ModelResponse) or last.state != "suspended":
+            return False
+        return self.continuation_delay(last) is not None
 
     def _prepare(
         self, messages: list[ModelMessage], settings: ModelSettings | None, asked: ModelRequestParameters
