@@ -7,8 +7,8 @@ from typing import Any
 
 from langchain_core.documents import Document
 
+from turnbudget.harness.blocks import CALL_BLOCKS, TEXT_BLOCKS, to_json
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.messages import CALL_BLOCKS, TEXT_BLOCKS, to_json
 from turnbudget.harness.native import PINNED
 from turnbudget.harness.records import Record, read_records
 
@@ -36,8 +36,8 @@ def unwrapped(saved: Any) -> Any:
 
 def saved_message(saved: Any) -> dict[str, Any]:
     match unwrapped(saved):
-        case [str(role), content]:  # LangChain's ("user", "Hello")
-            message = {"role": role, "content": content}
+        case [str(speaker), content]:  # LangChain's ("user", "Hello")
+            message = {"role": speaker, "content": content}
         case {"type": str(kind)} as own if _langchain_kind(kind) and (
             "role" not in own or "additional_kwargs" in own or _langchain_kind(kind) == "chat"
         ):
