@@ -1,22 +1,35 @@
 """Writes ledger entries out, reads them back, and rebuilds a turn from their changes."""
 
+import contextlib
+import gzip
+import io
 import json
 import logging
 import os
 import re
+import sys
 import threading
+import time
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import structlog
 from pydantic import ValidationError
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import STANDARD_INPUT
 from turnbudget.harness.ledger import FateChange, LedgerEntry
 
-_OPENING = b'{"version":'
-_RANGE = re.compile(r"m(\d+)\.\.m(\d+)")
+LONGEST_LINE = 64_000_000  # with `ledger_text`, an entry can hold a whole conversation
+LONGEST_RANGE = 10_000_000
+POLL_SECONDS = 0.2
+
+_VERSION: int = LedgerEntry.model_fields["version"].default
+_OPENING = '{"version":'
+_MESSAGES = re.compile(r"m([0-9]{1,18})(?:\.\.m([0-9]{1,18}))?")
 
 
 class LedgerWriter:
@@ -50,20 +63,92 @@ class LedgerWriter:
 
 def read_ledger(path: str | os.PathLike[str]) -> Iterator[LedgerEntry]:
     """The entries of a JSON Lines ledger, as a stream. A line torn by a crash is skipped with a warning."""
-    with Path(path).open("rb") as lines:
-        for number, raw in enumerate(lines, 1):
-            if not (line := raw.removeprefix(b"\xef\xbb\xbf").strip()):
-                continue
-            try:
-                yield LedgerEntry.model_validate(json.loads(line))
-            except ValidationError as error:
-                fault = error.errors()[0]
-                cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
-                raise InvalidInput(f"{path}, line {number}: not a ledger entry: {cause}") from None
-            except ValueError:
-                if not _OPENING.startswith(line[: len(_OPENING)]):
-                    raise InvalidInput(f"{path}, line {number}: not a ledger entry") from None
-                warnings.warn(f"{path}, line {number}: skipped an entry that is cut short", stacklevel=2)
+    return filter(None, _entries(path, follow=False))
+
+
+def follow_ledger(path: str | os.PathLike[str]) -> Iterator[LedgerEntry | None]:
+    """Every entry, then each new one as it is written. None says that there is no more for now."""
+    while True:
+        yield from _entries(path, follow=True)
+        if str(path) == STANDARD_INPUT or not Path(path).is_file():
+            return
+        warnings.warn(f"{path} was replaced or emptied: reading it from its start", stacklevel=2)
+
+
+def _entries(path: str | os.PathLike[str], follow: bool) -> Iterator[LedgerEntry | None]:
+    number = 0
+    try:
+        for line in _lines(path, follow):
+            number += line is not None
+            if line is None:
+                yield None
+            elif len(line) > LONGEST_LINE:
+                raise InvalidInput(f"longer than {LONGEST_LINE:,} characters, the limit for an entry")
+            elif line := line.strip("\ufeff\0 \t\n"):  # a crash can leave zeros where a line was to be
+                if entry := _entry(line):
+                    yield entry
+                else:
+                    warnings.warn(f"{path}, line {number}: skipped an entry that is cut short", stacklevel=3)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}, line {number}: {error}") from None
+    except EOFError:
+        warnings.warn(f"{path}, line {number + 1}: the compressed data is cut short", stacklevel=3)
+    except (OSError, zlib.error) as error:
+        raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _lines(path: str | os.PathLike[str], follow: bool) -> Iterator[str | None]:
+    with contextlib.ExitStack() as stack:
+        piped = str(path) == STANDARD_INPUT
+        file: Any = sys.stdin.buffer if piped else stack.enter_context(Path(path).open("rb"))
+        data = stack.enter_context(gzip.open(file)) if file.peek(2)[:1] == b"\x1f" else file
+        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
+        stack.callback(text.detach)  # or it would close standard input
+        line, growing = "", follow and not piped and Path(path).is_file()
+        while True:
+            line += text.readline(LONGEST_LINE + 1)
+            if line.endswith("\n") or len(line) > LONGEST_LINE:
+                yield line
+                line = ""
+            elif growing and not _replaced(path, file):
+                yield None  # and a line that is still being written waits for its end
+                time.sleep(POLL_SECONDS)
+            else:
+                yield line
+                return
+
+
+def _replaced(path: str | os.PathLike[str], file: io.BufferedReader) -> bool:
+    """Whether the log was rotated, and all that the old file holds has been read."""
+    try:
+        named, opened = Path(path).stat(), os.fstat(file.fileno())
+    except FileNotFoundError:
+        return False
+    return opened.st_size < file.tell() or (named.st_ino != opened.st_ino and opened.st_size == file.tell())
+
+
+def _entry(line: str) -> LedgerEntry | None:
+    """None for the start of an entry whose end is missing."""
+    with contextlib.suppress(ValueError):  # the quick way takes no lone surrogate, and explains less
+        return LedgerEntry.model_validate_json(line)
+    try:
+        fields = json.loads(line)
+    except RecursionError:
+        raise InvalidInput("not a ledger entry: it is nested too deeply") from None
+    except ValueError:
+        if _OPENING.startswith(line.rstrip("\ufffd")[: len(_OPENING)]):
+            return None
+        raise InvalidInput("not a ledger entry: a ledger holds one JSON object on each line") from None
+    version = fields.get("version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > _VERSION:
+        raise InvalidInput(
+            f"the entry is in format {version}, and this turnbudget reads up to {_VERSION}: upgrade it"
+        )
+    try:
+        return LedgerEntry.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InvalidInput(" ".join(["not a ledger entry:", *map(str, fault["loc"]), fault["msg"]])) from None
 
 
 def rebuild_turn(entries: Iterable[LedgerEntry], turn: LedgerEntry) -> dict[str, FateChange]:
@@ -85,5 +170,14 @@ def rebuild_turn(entries: Iterable[LedgerEntry], turn: LedgerEntry) -> dict[str,
 
 def expand(ids: Iterable[str]) -> Iterator[str]:
     for item_id in ids:
-        found = _RANGE.fullmatch(item_id)
-        yield from (f"m{i}" for i in range(int(found[1]), int(found[2]) + 1)) if found else [item_id]
+        span = message_span(item_id)
+        yield from (f"m{i}" for i in span) if span else [item_id]
+
+
+def message_span(item_id: str) -> range:
+    """The indices of the messages that an id such as `m7` or `m3..m9` stands for. Any other id has none."""
+    found = _MESSAGES.fullmatch(item_id)
+    span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    if len(span) > LONGEST_RANGE:
+        raise InvalidInput(f"the range {item_id} holds more than {LONGEST_RANGE:,} messages, the limit")
+    return span

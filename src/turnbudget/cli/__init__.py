@@ -8,12 +8,14 @@ from typing import Annotated
 
 import typer
 
-from turnbudget.cli import build, evals, playbook, playbook_eval
+from turnbudget.cli import build, evals, explore, ledger, playbook, playbook_eval
 from turnbudget.harness.errors import TurnBudgetError
 from turnbudget.harness.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(build.build)
+app.command()(explore.explore)
+app.command()(ledger.ledger)
 app.add_typer(playbook.app, name="playbook")
 evals.app.command()(playbook_eval.playbook)
 app.add_typer(evals.app, name="eval")

@@ -1,8 +1,9 @@
 """`turnbudget eval`. Each command imports what it needs, so that the others start quickly."""
 
 import asyncio
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -11,6 +12,10 @@ from rich.text import Text
 from turnbudget.cli.replay import replay
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.terminal import printable
+from turnbudget.pages import page
+
+if TYPE_CHECKING:
+    from turnbudget.evals.report import Report
 
 app = typer.Typer(help="Measure policies on frozen tasks or on your own transcripts.", no_args_is_help=True)
 app.command()(replay)
@@ -23,6 +28,7 @@ def run(
     protocol: Annotated[Path | None, typer.Option(help="A file with the model, prompt and settings.")] = None,
     settings: Annotated[str | None, typer.Option(help="Other settings, as select:128,recent:256.")] = None,
     out: Annotated[Path | None, typer.Option(help="The report. By default a new file in out/.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write the report as a page.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing report.")] = False,
     facts: Annotated[bool, typer.Option("--facts", help="List each task's facts and answers.")] = False,
     model_folder: Annotated[
@@ -36,7 +42,6 @@ def run(
     """Answer every task under every setting, print the scores and write a report."""
     from rich.progress import MofNCompleteColumn, Progress
 
-    from turnbudget.evals import tables
     from turnbudget.evals.protocol import Protocol, default_protocol
     from turnbudget.evals.report import Schedule, check_destination, fresh_path
     from turnbudget.evals.run import evaluate
@@ -50,6 +55,8 @@ def run(
         plan = plan.with_settings(settings)
     plan.check_policies()
     check_destination(out or fresh_path(Path("out")), overwrite=overwrite)
+    if html:
+        page.check_destination(html, out, tasks, protocol)
     schedule = Schedule(
         repetitions=repetitions, warmup=warmup, shuffle_seed=shuffle_seed, batch_size=batch_size
     )
@@ -71,11 +78,37 @@ def run(
         )
     out = out or fresh_path(Path("out"))
     report.write(out, overwrite=overwrite)
+    _present(report, out.name, facts, html)
+    log.print(Text(printable(f"Report written to {out}")))
 
-    results = Console()
+
+@app.command()
+def show(
+    path: Annotated[Path, typer.Argument(metavar="REPORT", help="A report of `eval run`.")],
+    facts: Annotated[bool, typer.Option("--facts", help="List each task's facts and answers.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Also write the report as a page.")] = None,
+) -> None:
+    """Print a saved report's scores again, or make a page of it. No model is needed."""
+    from turnbudget.evals.report import Report
+
+    if html:
+        page.check_destination(html, path)
+    report = Report.read(path)
+    cells = sorted((cell.setting, cell.task) for cell in report.cells)
+    if cells != sorted(product(report.run.protocol.settings, (task.id for task in report.task_set.tasks))):
+        raise InvalidInput(f"{path}: its cells do not match its tasks and settings; `eval verify` says how")
+    _present(report, path.name, facts, html)
+
+
+def _present(report: "Report", name: str, facts: bool, html: Path | None) -> None:
+    from turnbudget.evals import tables
+    from turnbudget.pages.evals import eval_page
+
+    results = Console(stderr=str(html) == "-")
     for part in (*(tables.facts(report) if facts else ()), *tables.overview(report, results.width)):
         results.print(part)
-    log.print(Text(printable(f"Report written to {out}")))
+    if html:
+        page.write(eval_page(report, name), html)
 
 
 @app.command()

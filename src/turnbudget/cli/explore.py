@@ -1,0 +1,67 @@
+"""`turnbudget explore`: one conversation under many policies and budgets, as a page."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from turnbudget.cli.build import _chosen
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.transcript_file import read_recordings
+
+
+def explore(
+    html: Annotated[Path, typer.Option(help="The page to write; - for standard output.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="A conversation, as for `build`. By default a bundled sample.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None, typer.Option(help="A name or a chain; may be repeated. By default eleven.")
+    ] = None,
+    budget: Annotated[
+        list[int] | None, typer.Option(help="May be repeated. By default ten that span the conversation.")
+    ] = None,
+    counter: Annotated[
+        str, typer.Option(help="estimate, chars, a model, an encoding or a tokenizer.")
+    ] = "estimate",
+    reserve: Annotated[int, typer.Option(min=0, help="Room for the reply.")] = 0,
+    conversation: Annotated[
+        str | None, typer.Option("--id", help="Which one, if the file holds several.")
+    ] = None,
+) -> None:
+    """Write a page that shows what each policy and budget would send, and what would be lost."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from turnbudget.evals.schema import fixture
+    from turnbudget.pages import page
+    from turnbudget.pages.explorer import BASELINES, KEEPERS, Explorer, Grid
+
+    grid = Grid(list(dict.fromkeys(policy or (*KEEPERS, *BASELINES))), budget or (), counter, reserve)
+    for name in grid.policies:  # a wrong option is refused now, and not blamed on the file
+        ContextBuilder(min(budget or [reserve + 1]), name, counter=counter, reserve=reserve)
+    path = file or fixture("conversation.json")
+    page.check_destination(html, path)
+    given = _chosen(read_recordings(path), conversation, path)
+    source = [as_argument(path), *([] if conversation is None else ["--id", conversation])]
+    title = "Sample conversation" if file is None else "Standard input" if str(file) == "-" else file.name
+
+    log = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as progress:
+        bar = progress.add_task("Building", total=None)
+        try:
+            written = Explorer(given, source).page(
+                grid,
+                title if conversation is None else f"{title}: {conversation}",
+                lambda total: progress.update(bar, total=total, advance=1),
+            )
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {error}") from None
+    page.write(written, html)
+
+
+def as_argument(path: Path) -> str:
+    """The path as a command would take it: never as an option."""
+    return f"./{path}" if str(path).startswith("-") and str(path) != "-" else str(path)

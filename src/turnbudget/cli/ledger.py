@@ -1,0 +1,182 @@
+"""`turnbudget ledger`: what a ledger says, in the terminal, as data or as a page."""
+
+import collections
+import contextlib
+import csv
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from turnbudget.cli import ledger_text
+from turnbudget.cli.explore import as_argument
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.ledger_log import follow_ledger, message_span, read_ledger
+from turnbudget.harness.terminal import printable
+from turnbudget.pages import page
+from turnbudget.pages.ledger.items import Lives, verdict
+from turnbudget.pages.ledger.overview import overview
+from turnbudget.pages.ledger.report import LedgerPage
+from turnbudget.pages.ledger.rows import COLUMNS, FORMAT_VERSION, Row, Selection
+from turnbudget.pages.ledger.summary import Summary
+from turnbudget.pages.ledger.turn import find_turn, of_one_session
+
+RECENT = 10  # entries shown before following
+EVENTS, CHARACTERS = 50, 2000  # of one item
+WARNINGS = 5  # on the page
+# Some locales split cells at a semicolon or a tab, whatever the file's own delimiter.
+_FORMULA = re.compile(r"(?:^|(?<=[;\t]))(?=[\s\"]{0,200}[=+\-@＝＋－＠])|^(?=\s)")
+_CLASHES = {
+    "--turn": ("--why", "--follow", "--csv", "--html"),
+    "--why": ("--follow", "--csv", "--html"),
+    "--csv": ("--json", "--html"),
+    "--follow": ("--html",),
+}
+
+
+def ledger(
+    log: Annotated[Path, typer.Argument(help="A ledger file, gzipped or not; - for standard input.")],
+    session: Annotated[str | None, typer.Option(help="Only this session; '' for turns without one.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant.")] = None,
+    turn: Annotated[str | None, typer.Option(metavar="N|last", help="One turn in detail.")] = None,
+    why: Annotated[
+        str | None, typer.Option(metavar="ID", help="When an item such as m12 left the context, and why.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Print entries as they come.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each entry.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Write a page; - for standard output.")] = None,
+) -> None:
+    """Sum up a ledger and say what is worth acting on, or look into one turn or one item."""
+    given = {"--turn": turn is not None, "--why": why is not None, "--follow": follow}
+    given |= {"--csv": as_csv, "--json": as_json, "--html": html is not None}
+    for option, others in _CLASHES.items():
+        if clash := given[option] and next((other for other in others if given[other]), None):
+            raise InvalidInput(f"{option} cannot go with {clash}")
+    if as_json and str(html) == "-":
+        raise InvalidInput("--json and --html - would both go to standard output")
+    selection = Selection(session, tenant)
+    if follow:
+        with contextlib.suppress(KeyboardInterrupt):
+            _print_rows(_followed(log, selection, as_csv or as_json), as_csv, as_json, live=True)
+    elif as_csv:
+        _print_rows(_rows(log, selection), as_csv, as_json, live=False)
+    elif turn is not None:
+        _print_turn(_rows(log, selection), turn, as_json)
+    elif why is not None:
+        _print_item(_rows(log, selection), why, as_json)
+    else:
+        summary = Summary(one_session=session is not None)
+        if html:
+            _write_page(log, selection, summary, html)
+        else:
+            for row in _rows(log, selection):
+                summary.add(row)
+        if as_json:
+            print(json.dumps(overview(summary), indent=2))
+        elif not html:
+            ledger_text.show_summary(overview(summary), Console())
+
+
+def _rows(log: Path, selection: Selection) -> Iterator[Row]:
+    row = None
+    for row in selection.rows(read_ledger(log)):
+        yield row
+    if row is None and (selection.session, selection.tenant) != (None, None):
+        asked = {"session": selection.session, "tenant": selection.tenant}
+        named = " and ".join(f"the {kind} {name!r}" for kind, name in asked.items() if name is not None)
+        raise InvalidInput(f"{log} holds no entry with {named}")
+
+
+def _followed(log: Path, selection: Selection, whole: bool) -> Iterator[Row]:
+    """A person gets the last few of the entries that are there already. A program gets them all."""
+    held: collections.deque[Row] = collections.deque(maxlen=RECENT)
+    caught_up = whole or not log.is_file() or str(log) == "-"
+    for entry in follow_ledger(log):
+        caught_up = caught_up or entry is None
+        if entry and (row := selection.row(entry)):
+            held.append(row)
+        while caught_up and held:
+            yield held.popleft()
+
+
+def _print_rows(rows: Iterable[Row], as_csv: bool, as_json: bool, live: bool) -> None:
+    table, console = csv.writer(sys.stdout, lineterminator="\n"), Console()
+    pending = [COLUMNS] if as_csv else []  # a file that cannot be read must not leave a heading behind
+    for row in rows:
+        if as_csv:
+            table.writerows([*pending, map(_cell, row.flat().values())])
+            pending = []
+        elif as_json:
+            print(json.dumps(row.flat()))
+        else:
+            console.print(ledger_text.line(row), soft_wrap=True)
+        if live:
+            sys.stdout.flush()
+    table.writerows(pending)
+
+
+def _cell(value: Any) -> Any:
+    """Text that a spreadsheet would run gets an apostrophe before it."""
+    if isinstance(value, bool):
+        return int(value)
+    if not isinstance(value, str | list):
+        return value
+    text = printable(value if isinstance(value, str) else " ".join(value)).replace("\n", "\\n")
+    return _FORMULA.sub("'", text)
+
+
+def _print_turn(rows: Iterable[Row], turn: str, as_json: bool) -> None:
+    if turn != "last" and not re.fullmatch(r"[0-9]{1,18}", turn):
+        raise InvalidInput(f"--turn takes a turn's number or 'last', not {turn!r}")
+    row, fates, missing = find_turn(rows, None if turn == "last" else int(turn))
+    if missing is not None:
+        warnings.warn(
+            f"the ledger lacks turn {missing}, so items unchanged since are not listed", stacklevel=1
+        )
+    if as_json:
+        found = {"turn": row.turn, "unit": row.unit, "entry": row.entry.model_dump(mode="json")}
+        listed = {"items": [fate.model_dump() for fate in fates], "complete": missing is None}
+        print(json.dumps({"version": FORMAT_VERSION, **found, **listed}, indent=2))
+    else:
+        ledger_text.show_turn(row, fates, Console())
+
+
+def _print_item(rows: Iterable[Row], asked: str, as_json: bool) -> None:
+    item_id = f"m{asked}" if asked.isdecimal() else asked
+    item_id = f"m{span[0]}" if (span := message_span(item_id)) else item_id
+    followed = Lives(1, EVENTS, CHARACTERS, only=item_id)
+    for row in of_one_session(rows):
+        followed.add(row)
+    if not (life := followed.lives.get(item_id)):
+        raise InvalidInput(
+            f"the session never held {item_id}; ids look like m7, record:ID, tool:NAME or rule:ID"
+        )
+    if as_json:
+        events = [{**event._asdict(), "time": event.time.isoformat()} for event in life.events]
+        found = {"id": item_id, "answer": verdict(item_id, life), "text": life.text, "events": events}
+        print(json.dumps({"version": FORMAT_VERSION, **found, "events_left_out": life.skipped}, indent=2))
+    else:
+        ledger_text.show_item(verdict(item_id, life), life, Console())
+
+
+def _write_page(log: Path, selection: Selection, summary: Summary, out: Path) -> None:
+    page.check_destination(out, log)
+    report, said, show = LedgerPage(summary), list[str](), warnings.showwarning
+
+    def keep(message: Warning | str, *details: Any, **more: Any) -> None:
+        said.extend([str(message)][: WARNINGS - len(said)])
+        show(message, *details, **more)
+
+    with warnings.catch_warnings():  # whoever gets the page never saw the terminal
+        warnings.showwarning = keep
+        for row in _rows(log, selection):
+            report.add(row)
+    title = ["Standard input" if str(log) == "-" else log.name, selection.tenant, selection.session]
+    page.write(report.page(as_argument(log), ": ".join(filter(None, title)), said), out)

@@ -1,0 +1,171 @@
+"""A ledger's reports, for reading in a terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from turnbudget.harness.ledger import FateChange
+from turnbudget.harness.terminal import printable
+from turnbudget.pages.ledger.items import Life
+from turnbudget.pages.ledger.overview import sentences, spend_lines
+from turnbudget.pages.ledger.rows import Row, name_of
+from turnbudget.pages.page import counted, percent
+
+LISTED = 8
+COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
+
+
+def show_summary(report: dict[str, Any], console: Console) -> None:
+    said, sizes, spend = sentences(report), report["sizes"], report["spend"]
+    console.print(_text(said["span"] or "The ledger holds no entry yet.", "bold"))
+    if not said["span"]:
+        return
+    if report["policies"]:
+        console.print(_text(f"Policy: {_listed(list(report['policies']))}"))
+    for note in report["notes"]:
+        console.print(_text(note, "yellow"))
+    if requests := sizes["requests"]:
+        unit, kind = sizes["unit"], "exact" if sizes["exact"] == requests else "estimated"
+        lines = {name: (line["untrimmed"], line["sent"]) for name, line in sizes["lines"].items()}
+        lines["total"] = (sum(line[0] for line in lines.values()), sum(line[1] for line in lines.values()))
+        means = [(name, *(round(size / requests) for size in line)) for name, line in lines.items()]
+        _table(console, (f"{unit.capitalize()} a turn ({kind})", "Untrimmed", "Sent"), means)
+        saved, share = sizes["estimated_saving"], sizes["estimated_saving"] / max(1, sizes["untrimmed"])
+        _say(
+            console,
+            f"Mean budget {sizes['budget'] / requests:,.0f}; the largest request took {sizes['largest']:,}.",
+            f"Estimated saving: {saved:,} {unit}, {percent(share)} of the untrimmed input.",
+            f"{counted(report['rewrites'], 'rewrite')}, {counted(report['cache_breaks'], 'cache break')}.",
+            said["counts"],
+        )
+    if spent := spend_lines(report):
+        _table(console, ("Spent on", "Tokens"), [*spent, ("total", spend["total"])])
+    _say(console, f"Cost, by your prices: {spend['cost']:,.4f}" if spend["cost"] else "", said["subtasks"])
+    if rules := report["rules"]:
+        used = [f"{name} ({rule['turns']:,})" for name, rule in rules.items() if rule["turns"]]
+        _say(
+            console,
+            f"\nPlaybook: {len(used):,} of {counted(len(rules), 'rule')} sent. Turns: {_listed(used)}",
+        )
+    console.print(_text("\nWorth acting on" if report["advice"] else "\nNothing stands out.", "bold"))
+    for advice in report["advice"]:
+        console.print(_text(f"- {advice['title']}", "red" if advice["level"] == "problem" else "yellow"))
+        console.print(Padding(_text(advice["detail"]), (0, 0, 0, 2), expand=False))
+
+
+def show_turn(row: Row, fates: Sequence[FateChange], console: Console) -> None:
+    entry, prefix, usage = row.entry, row.entry.prefix, row.entry.usage
+    console.print(_text(f"Turn {row.turn} in {name_of(row.key)}, {entry.time:%Y-%m-%d %H:%M:%S %Z}", "bold"))
+    outcome = ", ".join(filter(None, [entry.outcome.replace("_", " "), entry.error]))
+    missing = f"; missing {', '.join(entry.missing_required)}" if entry.missing_required else ""
+    console.print(_text(f"Outcome: {outcome}{missing}", "bold red" if row.problem else ""))
+    model = f", model {entry.model}" if entry.model else ""
+    counter = entry.counter or "none"
+    _say(console, f"Policy {entry.policy}, budget {entry.budget:,} {row.unit}, counter {counter}{model}")
+    if entry.needs:
+        _table(console, ("Needed by", row.unit.capitalize()), entry.needs.items())
+    if entry.tokens_after:
+        lines = [(name, entry.tokens_before.get(name, 0), size) for name, size in entry.tokens_after.items()]
+        lines = [*(each for each in lines if any(each[1:])), ("total", row.untrimmed, row.size)]
+        _table(console, (_heading(row), "Untrimmed", "Sent" if row.built else "Refused"), lines)
+        _say(
+            console,
+            f"Prefix {'broken' if prefix.broken else 'intact'}: {counted(prefix.messages, 'message')} "
+            f"({prefix.tokens:,} {row.unit}) as in the last request.",
+        )
+    if usage:
+        _say(
+            console,
+            f"Reported: {usage.input_tokens:,} tokens in ({usage.cache_read_tokens:,} from the cache) and "
+            f"{usage.output_tokens:,} out. We counted {row.counted:,} {row.unit}.",
+        )
+    for call in entry.auxiliary:
+        tokens = (
+            f"{call.usage.input_tokens + call.usage.output_tokens:,} tokens" if call.usage else "no usage"
+        )
+        _say(
+            console,
+            f"Auxiliary call: {', '.join(filter(None, [call.purpose, call.model, tokens, call.error]))}",
+        )
+    _say(
+        console,
+        f"Fitted as if the count were {entry.calibration:g} times larger." if entry.calibration != 1 else "",
+        f"Held to {entry.ceiling:,}, after a refusal; retry {entry.retry}." if entry.ceiling else "",
+        f"Tools called: {_listed(entry.called)}" if entry.called else "",
+        f"Cost, by your prices: {entry.spend.cost:,.6f}" if entry.spend.cost else "",
+        f"Built in {entry.build_ms:,.1f} ms; {entry.duration_ms:,.1f} ms in all.",
+    )
+    for heading, changes in (
+        ("Changed on this turn", entry.changes if entry.since else []),
+        ("Items", fates),
+    ):
+        if changes:
+            rows = [(_listed(c.ids), _text(c.fate, COLOURS.get(c.fate, "")), _reason(c)) for c in changes]
+            _table(console, (heading, "Fate", "Reason"), rows)
+
+
+def show_item(answer: str, life: Life, console: Console) -> None:
+    console.print(_text(answer, "bold"))
+    if life.text:
+        console.print(_text(life.text, "dim"))
+    rows: list[Sequence[Any]] = [
+        (str(e.turn), f"{e.time:%Y-%m-%d %H:%M:%S}", _text(e.fate, COLOURS.get(e.fate, "")), e.reason)
+        for e in life.events
+    ]
+    rows[1:1] = [("", "", "", f"{counted(life.skipped, 'change')} left out")] if life.skipped else []
+    _table(console, ("Turn", "Time", "Fate", "Reason"), rows)
+
+
+def line(row: Row) -> Text:
+    """One entry on one line."""
+    entry, subtask = row.entry, row.entry.delegation
+    parts = [f"{entry.time:%H:%M:%S}", name_of(row.key), f"turn {row.turn}" if row.turn else row.kind]
+    if row.built:
+        parts.append(f"{row.size:,} of {entry.budget:,} {row.unit} (untrimmed {row.untrimmed:,})")
+    if subtask:
+        parts.append(f"spent {subtask.spent.tokens:,}, returned {subtask.result_tokens:,}")
+    parts += (f"{count:,} {fate}" for fate, count in row.losses().items() if count)
+    parts += ["cache break"] if row.built and entry.prefix.broken else []
+    parts += [f"auxiliary {row.auxiliary_tokens:,} tokens"] if entry.auxiliary else []
+    parts += [f"retry {entry.retry}"] if entry.retry else []
+    parts += [" ".join([row.problem, *entry.missing_required])] if row.problem else []
+    style = "red" if row.problem else "yellow" if row.rewrite else ""
+    return _text("  ".join(parts).replace("\n", "\\n"), style)
+
+
+def _heading(row: Row) -> str:
+    return f"{row.unit.capitalize()} ({'exact' if row.entry.exact else 'estimated'})"
+
+
+def _reason(change: FateChange) -> str:
+    return change.reason + (f" (from {_listed(change.sources)})" if change.sources else "")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED:,} more" if len(names) > LISTED else "")
+
+
+def _say(console: Console, *lines: str) -> None:
+    for words in filter(None, lines):
+        console.print(_text(words))
+
+
+def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table, rows = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), list(rows)
+    for heading, sample in zip(headings, rows[0], strict=True):
+        table.add_column(heading, justify="right" if isinstance(sample, int) else "left", overflow="fold")
+    for row in rows:
+        cells = (f"{cell:,}" if isinstance(cell, int) else cell for cell in row)
+        table.add_row(*(cell if isinstance(cell, Text) else _text(cell) for cell in cells))
+    console.print()
+    console.print(table)
+    console.print()
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,217 @@
+"""The explorer: one conversation, built under each policy and budget. Its script only shows the results."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.counter import Counter
+from turnbudget.harness.edits import Edit
+from turnbudget.harness.errors import BudgetExceeded, PolicyError
+from turnbudget.harness.items import Item
+from turnbudget.harness.ledger_log import expand, rebuild_turn
+from turnbudget.harness.messages import Message, read_message, read_system
+from turnbudget.harness.transcript_file import Recording
+from turnbudget.harness.turn import Built
+from turnbudget.harness.view import View
+from turnbudget.pages.page import render
+from turnbudget.policies.speech import TERSE, forceful
+from turnbudget.policies.text import clipped, quoted
+
+KEEPERS = ("auto", "protected", "mask", "summary", "retrieval")
+BASELINES = ("recent", "head", "largest", "select", "compress", "full")
+STEPS = 10
+UNLIMITED = 10**12
+_JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")')
+_SHARED_FROM = 60  # characters; a shorter string is not worth a reference
+_CHARACTERS = Counter("chars", len)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What to build. `budgets` are in the unit of `counter`; without any, they span the conversation."""
+
+    policies: Sequence[str]
+    budgets: Sequence[int]
+    counter: str
+    reserve: int
+
+
+class _Table:
+    """Holds each value once, under a number."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = {}
+
+    def __call__(self, value: Hashable) -> int:
+        return self.numbers.setdefault(value, len(self.numbers))
+
+
+class _Onlooker:
+    """A policy that changes nothing, to learn the items as every policy sees them."""
+
+    async def propose(self, view: View) -> list[Edit]:
+        self.items = list(view.given.values())
+        return []
+
+
+class Explorer:
+    def __init__(self, given: Recording, source: Sequence[str]) -> None:
+        """`source` is the arguments by which `turnbudget build` finds this conversation."""
+        self._given, self._source = given, source
+        self._texts, self._messages, self._fates = _Table(), _Table(), _Table()
+        self._items, _ = self._whole("chars")
+        self._binding = {item.id: list(_binding_sentences(item)) for item in self._items}
+        self._read: dict[str, tuple[int, str]] = {}
+
+    def page(self, grid: Grid, title: str, advance: Callable[[int], object] = int) -> str:
+        """`advance` is told, after each build, how many there are in all."""
+        counters = [grid.counter, "estimate" if grid.counter == "chars" else "chars"]
+        wholes = [self._whole(counter) for counter in counters]
+        first = wholes[0][1].ledger.tokens
+        spread = [grid.reserve + room for room in _spread(wholes[0][0], first)]
+        budgets = sorted(set(grid.budgets or spread))
+        units = []
+        for counter, (items, whole) in zip(counters, wholes, strict=True):
+            # The same shares of the conversation, so that a change of unit keeps the picture.
+            scale = whole.ledger.tokens / max(first, 1)
+            reserve = round(grid.reserve * scale)
+            own = sorted({reserve + _rounded((budget - grid.reserve) * scale) for budget in budgets})
+            own = budgets if counter == grid.counter else own
+            results: list[list[dict[str, Any]]] = []
+            for policy in grid.policies:
+                results.append([])
+                for budget in own:
+                    results[-1].append(self._result(policy, budget, counter, reserve))
+                    advance(2 * len(grid.policies) * len(budgets))
+            units.append(
+                {
+                    "name": "characters" if counter == "chars" else "tokens",
+                    "counter": whole.ledger.counter,
+                    "whole": {**whole.ledger.tokens_after, "reserve": reserve},
+                    "sizes": [item.tokens for item in items],
+                    "budgets": own,
+                    "results": results,
+                }
+            )
+        data = {"policies": list(grid.policies), "units": units, "sources": [*map(self._shown, self._items)]}
+        for name, table in (("texts", self._texts), ("messages", self._messages), ("fates", self._fates)):
+            data[name] = list(table.numbers)
+        return render("explorer", data, title=title, baselines=BASELINES)
+
+    def _build(self, builder: ContextBuilder) -> Built:
+        given = self._given
+        return builder.build_sync(given.messages, given.tools, given.system, given.records)
+
+    def _whole(self, counter: str) -> tuple[list[Item], Built]:
+        onlooker = _Onlooker()
+        built = self._build(ContextBuilder(UNLIMITED, onlooker, counter=counter))
+        return onlooker.items, built
+
+    def _result(self, policy: str, budget: int, counter: str, reserve: int) -> dict[str, Any]:
+        options = ["--budget", str(budget), "--policy", policy, "--counter", counter]
+        options += ["--reserve", str(reserve)] if reserve else []
+        command = shlex.join(["turnbudget", "build", *self._source, *options])
+        builder = ContextBuilder(
+            budget, policy, counter=counter, reserve=reserve, allow_lost_obligations=True
+        )
+        try:
+            built = self._build(builder)
+        except (BudgetExceeded, PolicyError) as error:
+            outcome = "budget_exceeded" if isinstance(error, BudgetExceeded) else "error"
+            return {"command": command, "outcome": outcome, "refusal": str(error), "losses": []}
+
+        entry, fates = built.ledger, rebuild_turn([], built.ledger)
+        changes = [fates[next(expand([item.id]))] for item in self._items]
+        system = [self._message(built.system, read_system)] if built.system else []
+        sent = [self._message(message) for message in built.messages]
+        said = "\n".join(text for _, text in (*system, *sent))
+        losses: list[tuple[int, int | None]] = []  # a source, and its sentence unless it is pinned
+        for place, (item, change) in enumerate(zip(self._items, changes, strict=True)):
+            if item.id in entry.missing_required:
+                losses.append((place, None))
+            elif change.fate != "kept":
+                lost = (sentence for sentence in self._binding[item.id] if not _holds(said, sentence))
+                losses += ((place, self._texts(sentence)) for sentence in lost)
+        return {
+            "command": command,
+            "outcome": entry.outcome.value,
+            "exact": entry.exact,
+            "lines": entry.tokens_after,
+            "fates": [self._fates((change.fate, change.reason)) for change in changes],
+            "losses": losses,
+            "system": system[0][0] if system else None,
+            "tools": None if built.tools is None else [self._tool(tool) for tool in built.tools],
+            "messages": [number for number, _ in sent],
+        }
+
+    def _shown(self, item: Item) -> dict[str, Any]:
+        blocks = [block for message in item.messages for block in self._blocks(message)]
+        role = ", ".join(dict.fromkeys(call.name for call in item.calls)) or item.role
+        return {
+            "id": item.id,
+            "role": "schema" if item.kind == "tool" else clipped(role, 60),
+            "pinned": item.pinned,
+            "blocks": blocks or [("", self._texts(item.text))],
+        }
+
+    def _message(self, native: Any, read: Callable[..., Message] | None = None) -> tuple[int, str]:
+        """Its number in the table, and its words."""
+        key = f"{read is None}{native!r}"
+        if key not in self._read:
+            message = read(native, _CHARACTERS) if read else read_message(native, "", _CHARACTERS)
+            number = self._messages((message.role, tuple(self._blocks(message)), self._json(native)))
+            self._read[key] = number, " ".join(word for part in message.parts for word in part.text.split())
+        return self._read[key]
+
+    def _tool(self, tool: Any) -> int:
+        return self._messages(("schema", (), self._json(tool)))
+
+    def _blocks(self, message: Message) -> Iterator[tuple[str, int]]:
+        for part in message.parts:
+            if part.text:
+                yield "result" if part.call else "", self._texts(part.text)
+        for call in message.calls:
+            yield f"calls {call.name}", self._texts(call.arguments)
+        if message.media or message.hidden:
+            yield "also", self._texts("Blocks that are not text, such as media or reasoning.")
+
+    def _json(self, native: Any) -> tuple[str | int, ...]:
+        """Its JSON in pieces, with each long string as a number in the table of texts."""
+        pieces: list[str | int] = [""]
+        written = json.dumps(native, default=lambda value: value.model_dump(mode="json"))
+        for place, piece in enumerate(_JSON_STRING.split(written)):
+            if place % 2 and len(piece) >= _SHARED_FROM:
+                pieces += (self._texts(json.loads(piece)), "")
+            else:
+                pieces[-1] = f"{pieces[-1]}{piece}"
+        return tuple(pieces)
+
+
+def _spread(items: Sequence[Item], whole: int) -> list[int]:
+    """Budgets from about the least that can be sent, in equal ratios, up to room for everything."""
+    rigid = sum(i.tokens for i in items if i.kind in ("system", "tool") or i.pinned or i is items[-1])
+    least = max(1, min(max(1.25 * rigid, whole / 40), whole / 3))
+    return [_rounded(least * (whole / least) ** (step / (STEPS - 1))) for step in range(STEPS)]
+
+
+def _binding_sentences(item: Item) -> Iterator[str]:
+    """What reads as a rule or a correction. A long record is a document, whose rules are not the user's."""
+    for part in item.parts:
+        if part.role == "user" or (part.role == "record" and len(part.text) <= TERSE):
+            yield from dict.fromkeys(sentence for sentence, force in forceful(part.text) if force == 2)
+
+
+def _holds(said: str, sentence: str) -> bool:
+    forms = (sentence, " ".join(sentence.split()))
+    return any(" ".join(form.split()) in said for text in forms for form in (text, quoted(text)[1:-1]))
+
+
+def _rounded(size: float) -> int:
+    """Up to two significant digits."""
+    step: int = 10 ** max(0, len(str(int(size))) - 2)
+    return max(1, math.ceil(round(size, 6) / step) * step)

@@ -1,0 +1,88 @@
+"""Fills a template into one file that holds its own style and script, and may load nothing else."""
+
+import base64
+import functools
+import hashlib
+import os
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.terminal import printable
+
+FORMAT_VERSION = 1  # of the data within a page
+
+
+def render(name: str, data: dict[str, Any] | None = None, **values: Any) -> str:
+    """`values` are for the template, and `data` is for the page's script."""
+    folder = resources.files("turnbudget.pages") / "templates"
+    style, script = (
+        "".join((folder / f"{part}.{kind}").read_text("utf-8") for part in ("base", name))
+        for kind in ("css", "js")
+    )
+    policy = (
+        f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    own = {"style": Markup(style), "script": Markup(script), "content_policy": policy}
+    data = {"version": FORMAT_VERSION, **(data or {})}
+    return _templates().get_template(f"{name}.html").render(data=data, **own, **values)
+
+
+def check_destination(path: Path, *others: Path | None) -> None:
+    """Refuses, before any work is done, a path that cannot be written or is one of the command's own."""
+    if str(path) == "-":
+        return
+    if any(other and other.resolve() == path.resolve() for other in others):
+        raise InvalidInput(f"the page would replace {path}: give it another name")
+    if path.exists() and not path.is_file():
+        raise InvalidInput(f"{path} is not a regular file: give the page a file name")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise InvalidInput(f"cannot write in {path.parent}")
+
+
+def write(page: str, path: Path) -> None:
+    if str(path) == "-":
+        sys.stdout.buffer.write(page.encode())
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}")  # a full disk must not leave half a page
+    try:
+        draft.write_bytes(page.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    print(printable(f"Page written to {path}"), file=sys.stderr)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("turnbudget.pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    templates.filters.update(n="{:,.0f}".format, percent=percent)
+    templates.globals.update(counted=counted)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

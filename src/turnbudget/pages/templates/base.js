@@ -1,0 +1,26 @@
+"use strict";
+const $ = (id) => document.getElementById(id);
+const data = JSON.parse($("data").textContent);
+const n = (number) => Math.round(number).toLocaleString("en");
+const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+const counted = (number, noun) => `${n(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// Strings become text nodes: nothing on these pages is ever parsed as HTML.
+function el(tag, classes, ...children) {
+  const node = document.createElement(tag);
+  if (classes) node.className = classes;
+  return fill(node, ...children);
+}
+
+function fill(node, ...children) {
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
+}
+
+// Controls and direction overrides are spelt out, so that no text can hide or reorder its neighbours.
+const visible = (text) =>
+  text.replace(/[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g,
+    (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+const key = (hue, ...words) => el("li", hue, el("span", "swatch"), words);

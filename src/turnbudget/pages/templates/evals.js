@@ -1,0 +1,30 @@
+const FILTERS = ["setting", "kind", "cause"];
+const FIRST = 20;
+const form = $("filters").elements;
+const failures = [...document.querySelectorAll(".failures details")];
+
+function filter(most = FIRST) {
+  const chosen = failures.filter(({ dataset }) => FILTERS.every((name) => {
+    const asked = form[name].value;
+    return !asked || (name === "cause" ? dataset.cause.split(" ").includes(asked) : dataset[name] === asked);
+  }));
+  const shown = new Set(chosen.slice(0, most));
+  for (const failure of failures) failure.hidden = !shown.has(failure);
+  $("count").textContent = `${n(chosen.length)} of ${n(failures.length)}`;
+  Object.assign($("more"), { hidden: shown.size === chosen.length, textContent: `Show all ${n(chosen.length)}` });
+  return chosen;
+}
+
+for (const part of document.querySelectorAll("[data-count]")) part.style.flexGrow = part.dataset.count;
+for (const button of document.querySelectorAll("button[data-setting]")) {
+  button.onclick = () => {
+    for (const name of FILTERS) form[name].value = button.dataset[name] ?? "";
+    const [first] = filter();
+    if (first) first.open = true;
+    $("failures").scrollIntoView();
+    $("failures-title").focus({ preventScroll: true });
+  };
+}
+$("filters").onchange = () => filter();
+$("more").onclick = () => filter(Infinity)[FIRST].firstElementChild.focus();
+filter();
