@@ -20,7 +20,7 @@ import structlog
 from pydantic import ValidationError
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files import STANDARD_INPUT
+from turnbudget.harness.files import STANDARD_INPUT, name_of
 from turnbudget.harness.ledger import FateChange, LedgerEntry
 
 LONGEST_LINE = 64_000_000  # with `ledger_text`, an entry can hold a whole conversation
@@ -76,7 +76,7 @@ def follow_ledger(path: str | os.PathLike[str]) -> Iterator[LedgerEntry | None]:
 
 
 def _entries(path: str | os.PathLike[str], follow: bool) -> Iterator[LedgerEntry | None]:
-    number = 0
+    name, number = name_of(path), 0
     try:
         for line in _lines(path, follow):
             number += line is not None
@@ -88,13 +88,13 @@ def _entries(path: str | os.PathLike[str], follow: bool) -> Iterator[LedgerEntry
                 if entry := _entry(line):
                     yield entry
                 else:
-                    warnings.warn(f"{path}, line {number}: skipped an entry that is cut short", stacklevel=3)
+                    warnings.warn(f"{name}, line {number}: skipped an entry that is cut short", stacklevel=3)
     except InvalidInput as error:
-        raise InvalidInput(f"{path}, line {number}: {error}") from None
+        raise InvalidInput(f"{name}, line {number}: {error}") from None
     except EOFError:
-        warnings.warn(f"{path}, line {number + 1}: the compressed data is cut short", stacklevel=3)
+        warnings.warn(f"{name}, line {number + 1}: the compressed data is cut short", stacklevel=3)
     except (OSError, zlib.error) as error:
-        raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        raise InvalidInput(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _lines(path: str | os.PathLike[str], follow: bool) -> Iterator[str | None]:

@@ -1,15 +1,19 @@
 """`turnbudget explore`: one conversation under many policies and budgets, as a page."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from turnbudget.cli.build import _chosen
+from turnbudget.cli import build
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.transcript_file import read_recordings
+from turnbudget.harness.files import name_of
+from turnbudget.harness.transcript_file import Format, read_recording, read_tools
+
+_AS_BUILD = "As for `build`."
 
 
 def explore(
@@ -30,6 +34,11 @@ def explore(
     conversation: Annotated[
         str | None, typer.Option("--id", help="Which one, if the file holds several.")
     ] = None,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False, help=_AS_BUILD)] = Format.AUTO,
+    question: Annotated[str | None, typer.Option(help=_AS_BUILD)] = None,
+    system: Annotated[str | None, typer.Option(help=_AS_BUILD)] = None,
+    tools: Annotated[Path | None, typer.Option(help=_AS_BUILD)] = None,
+    pins: Annotated[list[str] | None, typer.Option("--pin", metavar="ID", help=_AS_BUILD)] = None,
 ) -> None:
     """Write a page that shows what each policy and budget would send, and what would be lost."""
     from rich.progress import MofNCompleteColumn, Progress
@@ -42,9 +51,19 @@ def explore(
     for name in grid.policies:  # a wrong option is refused now, and not blamed on the file
         ContextBuilder(min(budget or [reserve + 1]), name, counter=counter, reserve=reserve)
     path = file or fixture("conversation.json")
-    page.check_destination(html, path)
-    given = _chosen(read_recordings(path), conversation, path)
-    source = [as_argument(path), *([] if conversation is None else ["--id", conversation])]
+    page.check_destination(html, path, tools)
+    given = read_recording(path, conversation, form)
+    given = given if question is None else build._with_question(given, question)
+    given = given if system is None else replace(given, system=system)
+    given = given if tools is None else replace(given, tools=read_tools(tools))
+    given = build._with_pins(given, pins) if pins else given
+    options = [("--id", conversation), ("--format", None if form is Format.AUTO else form.value)]
+    options += [("--question", question), ("--system", system), ("--tools", tools and str(tools))]
+    options += [("--pin", name) for name in pins or ()]
+    source = [
+        as_argument(path),
+        *(word for name, value in options if value is not None for word in (name, value)),
+    ]
     title = "Sample conversation" if file is None else "Standard input" if str(file) == "-" else file.name
 
     log = Console(stderr=True)
@@ -58,7 +77,7 @@ def explore(
                 lambda total: progress.update(bar, total=total, advance=1),
             )
         except InvalidInput as error:
-            raise InvalidInput(f"{path}: {error}") from None
+            raise InvalidInput(f"{name_of(path)}: {error}") from None
     page.write(written, html)
 
 

@@ -1,5 +1,6 @@
 """A ledger's reports, for reading in a terminal."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,9 +51,10 @@ def show_summary(report: dict[str, Any], console: Console) -> None:
         used = [f"{name} ({rule['turns']:,})" for name, rule in rules.items() if rule["turns"]]
         _say(
             console,
-            f"\nPlaybook: {len(used):,} of {counted(len(rules), 'rule')} sent. Turns: {_listed(used)}",
+            f"Playbook: {len(used):,} of {counted(len(rules), 'rule')} sent. Turns: {_listed(used)}",
         )
-    console.print(_text("\nWorth acting on" if report["advice"] else "\nNothing stands out.", "bold"))
+    console.print()
+    console.print(_text("Worth acting on" if report["advice"] else "Nothing stands out.", "bold"))
     for advice in report["advice"]:
         console.print(_text(f"- {advice['title']}", "red" if advice["level"] == "problem" else "yellow"))
         console.print(Padding(_text(advice["detail"]), (0, 0, 0, 2), expand=False))
@@ -110,9 +112,9 @@ def show_turn(row: Row, fates: Sequence[FateChange], console: Console) -> None:
 
 
 def show_item(answer: str, life: Life, console: Console) -> None:
-    console.print(_text(answer, "bold"))
+    console.print(_text(answer, "bold"), soft_wrap=True)
     if life.text:
-        console.print(_text(life.text, "dim"))
+        console.out(textwrap.indent(printable(life.text), "  "), style="dim", highlight=False)
     rows: list[Sequence[Any]] = [
         (str(e.turn), f"{e.time:%Y-%m-%d %H:%M:%S}", _text(e.fate, COLOURS.get(e.fate, "")), e.reason)
         for e in life.events
@@ -135,7 +137,7 @@ def line(row: Row) -> Text:
     parts += [f"retry {entry.retry}"] if entry.retry else []
     parts += [" ".join([row.problem, *entry.missing_required])] if row.problem else []
     style = "red" if row.problem else "yellow" if row.rewrite else ""
-    return _text("  ".join(parts).replace("\n", "\\n"), style)
+    return _text("  ".join(parts), style)
 
 
 def _heading(row: Row) -> str:
@@ -152,7 +154,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _say(console: Console, *lines: str) -> None:
     for words in filter(None, lines):
-        console.print(_text(words))
+        console.print(_text(words), soft_wrap=True)
 
 
 def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -168,4 +170,4 @@ def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[An
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+    return Text(printable(text).replace("\n", "\\n"), style)  # or a name could pass for a line of ours

@@ -1,0 +1,197 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support import FORMATS, ROOT, SHARED, command, needs_shared, prose, tool_loop
+
+AGENT = ROOT / "fixtures" / "agent.json"
+MARKUP = '</script><img src=x onerror="alert(1)"><!-- {{ 7*7 }} &amp;'
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    out = tmp_path_factory.mktemp("explorer") / "new" / "sample.html"
+    done = command("explore", "--html", out)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    return out
+
+
+def data_of(path):
+    return json.loads(re.search(r'id="data">(.*?)</script>', Path(path).read_text("utf-8"))[1])
+
+
+def test_the_sample_is_built_on_a_grid_and_each_text_is_stored_once(sample):
+    data = data_of(sample)
+    assert [unit["name"] for unit in data["units"]] == ["tokens", "characters"]
+    for unit in data["units"]:
+        assert len(unit["results"]) == len(data["policies"]) == 11 and len(unit["budgets"]) == 10
+        assert all(results[-1]["lines"] == unit["whole"] for results in unit["results"])
+        for results in unit["results"]:
+            for budget, result in zip(unit["budgets"], results, strict=True):
+                assert "refusal" in result or sum(result["lines"].values()) <= budget
+    assert (
+        sample.read_text("utf-8").count('"I need to plan our spring offsite: two days in May for 24 people."')
+        == 1
+    )
+
+
+def notes_file():
+    Path("-my notes.txt").write_text("\n".join(f"Shelf {i} holds {prose(12, f's{i}x')}" for i in range(20)))
+    return [
+        "./-my notes.txt",
+        "--question",
+        "What's on shelf 3?",
+        "--pin",
+        "record:2",
+        "--system",
+        "Be brief.",
+    ]
+
+
+def anthropic_file():
+    messages = tool_loop(FORMATS["anthropic"], 6)[1:]
+    bodies = [{"id": name, "system": [{"type": "text", "text": name}], "messages": messages} for name in "ab"]
+    Path("runs.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    return ["runs.jsonl", "--id", "b", "--counter", "chars"]
+
+
+@pytest.mark.parametrize(
+    ("given", "budget"),
+    [
+        (lambda: [AGENT, "--reserve", 100, "--counter", "gpt-4o"], 2000),
+        (notes_file, 250),
+        (anthropic_file, 900),
+    ],
+)
+def test_the_command_shown_gives_the_request_shown(run, visit, given, budget):
+    policies = ["auto", "head", "mask(keep=1)+summary", "full"]
+    options = [word for policy in policies for word in ("--policy", policy)]
+    assert run("explore", *given(), *options, "--budget", budget, "--html", "out.html") == ""
+    page, sent = visit(Path("out.html")), set()
+    page.get_by_label("JSON").check()
+    for unit in ("tokens", "characters"):
+        page.get_by_role("radio", name=unit).check()
+        for policy in policies:
+            page.get_by_role("radio", name=f"{policy}:").check()
+            program, *arguments = shlex.split(page.inner_text("#command"))
+            printed = run(*arguments, "--json")
+            assert program == "turnbudget"
+            if policy == "full":
+                assert printed.removeprefix("error: ") in page.inner_text("#outcome")
+                continue
+            built, shown = json.loads(printed), json.loads(page.inner_text("#received"))
+            assert shown == {name: built[name] for name in ("system", "tools", "messages")}
+            assert page.inner_text("#total").startswith(
+                f"{sum(built['ledger']['tokens_after'].values()):,} of"
+            )
+            fates = {change["fate"] for change in built["ledger"]["changes"]} - {"added"}
+            assert set(page.locator(".source .tag:not(.pin)").all_inner_texts()) == fates
+            sent.add(json.dumps(shown))
+    assert len(sent) >= 3
+
+
+def test_lost_pins_and_corrections_stand_out_and_lead_to_their_source(sample, visit, assert_readable):
+    page = visit(sample, "#policy=recent")
+    assert "Obligation lost" in page.inner_text(".lost") and "never serve peanuts" in page.inner_text(".lost")
+    assert "peanuts" not in page.inner_text("#received")
+    page.click(".lost a")
+    assert re.match(r"omitted\s+user\s+m3\s+pinned\s+oldest", page.inner_text(".flagged[open] summary:focus"))
+    assert_readable(page)
+
+    page.get_by_role("radio", name="head: loses a rule or correction").check()
+    assert "the library car park instead" in page.inner_text("#outcome .warn")
+    assert_readable(page)
+    page.get_by_role("radio", name="auto: fits").check()
+    assert page.locator(".flagged, .lost, #outcome .warn").count() == 0
+    assert "the library car park instead" in page.inner_text("#received")
+
+
+def test_a_rule_that_a_note_quotes_is_not_lost(run):
+    rule = 'Never touch the "orders"  table.'
+    chatter = [{"role": ("assistant", "user")[i % 2], "content": prose(60, f"c{i}x")} for i in range(12)]
+    opening = [{"role": "user", "content": "Tidy up."}, chatter[0], {"role": "user", "content": rule}]
+    Path("in.json").write_text(json.dumps([*opening, *chatter]))
+    run(
+        "explore",
+        "in.json",
+        "--policy",
+        "digest",
+        "--policy",
+        "recent",
+        "--budget",
+        900,
+        "--html",
+        "out.html",
+    )
+    data = data_of("out.html")
+    ([digest], [recent]) = data["units"][0]["results"]
+    assert data["fates"][digest["fates"][2]][0] == "folded" and digest["losses"] == []
+    assert [(place, data["texts"][text]) for place, text in recent["losses"]] == [(2, rule)]
+
+
+def test_the_keyboard_reaches_every_choice_and_a_reload_keeps_it(sample, visit):
+    page = visit(sample)
+    for key in ("Tab", "ArrowRight", "Tab", "ArrowRight", "Tab", "End", "ArrowLeft"):
+        page.keyboard.press(key)
+    budget = data_of(sample)["units"][1]["budgets"][-2]
+    assert page.inner_text("#command").endswith(f"--budget {budget} --policy protected --counter chars")
+    for key in ("Tab", "Enter", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert "You help plan office events" in page.inner_text(".source[open] .text")
+    shown = page.inner_text("#command")
+    page.reload()
+    assert page.inner_text("#command") == shown
+
+
+def test_text_stays_text(run, visit):
+    said = f"Never {MARKUP} \x1b\u202e\ud800"
+    step = FORMATS["openai"].step(MARKUP + prose(400), tool=MARKUP)
+    body = {
+        "id": MARKUP,
+        "messages": [{"role": "user", "content": said}, *step, {"role": "user", "content": MARKUP}],
+        "tools": [{"name": MARKUP, "description": MARKUP}],
+        "records": [{"id": MARKUP, "text": MARKUP}],
+    }
+    Path("in.json").write_text(json.dumps(body))
+    options = ["--policy", "recent", "--budget", 300, "--budget", 9000, "--html", "out.html"]
+    assert run("explore", "in.json", "--id", MARKUP, *options) == ""
+    page = visit(Path("out.html"))
+    assert f"Never {MARKUP} \\u001b\\u202e" in page.inner_text("#received")
+    page.get_by_role("button", name="Show all").click()
+    assert "w399" in page.inner_text("#received")
+    page.locator("#budget").press("Home")
+    assert MARKUP in page.inner_text("#outcome") and MARKUP in page.inner_text("h1")
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--html", "in.json"], "the page would replace in.json"),
+        (["--html", "."], "not a regular file"),
+        (["--html", "o", "--policy", "nope"], "error: unknown policy 'nope'"),
+        (["--html", "o", "--budget", 0], "error: budget must be"),
+        (["--html", "o", "--budget", 50, "--reserve", 50], "error: reserve must be"),
+    ],
+)
+def test_a_wrong_option_is_refused_and_nothing_is_written(run, options, cause):
+    Path("in.json").write_text(text := AGENT.read_text())
+    assert cause in run("explore", "in.json", *options)
+    assert [path.read_text() for path in Path().iterdir()] == [text]
+
+
+def test_the_smallest_conversation_has_a_page(run):
+    Path("in.json").write_text('[{"role": "user", "content": ""}]')
+    assert run("explore", "in.json", "--policy", "auto", "--reserve", 3, "--html", "-").startswith(
+        "<!doctype"
+    )
+
+
+@needs_shared
+def test_a_real_runs_page_is_little_larger_than_the_run(run):
+    runs, options = SHARED / "data" / "agents" / "coding.jsonl.gz", ["--policy", "mask", "--policy", "recent"]
+    assert run("explore", runs, "--id", "mini-django__django-13344", *options, "--html", "out.html") == ""
+    assert Path("out.html").stat().st_size < 2 * 182_000
