@@ -310,9 +310,9 @@ def test_a_long_ledger_grows_neither_the_memory_nor_the_page(log, visit, tmp_pat
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
-    early, late = add(range(700)), add(range(700, 2000))
+    early, late = add(range(1000)), add(range(1000, 2000))
     tracemalloc.stop()
-    assert late - early < 40 * 1300
+    assert late - early < 40 * 1000  # bytes
     (out := tmp_path / "out.html").write_text(built.page("l", "l", ["line 9: skipped"]), "utf-8")
     said = visit(out).inner_text("main")
     assert out.stat().st_size < 150_000 and "line 9: skipped" in said
