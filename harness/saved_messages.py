@@ -11,6 +11,7 @@ from turnbudget.harness.blocks import CALL_BLOCKS, TEXT_BLOCKS, to_json
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.native import PINNED
 from turnbudget.harness.records import Record, read_records
+from turnbudget.harness.response_items import is_item
 
 _LANGCHAIN_ROLES = {
     "human": "user",
@@ -55,8 +56,10 @@ def saved_message(saved: Any) -> dict[str, Any]:
                 f"expected an object with a 'role' and a 'content', found {to_json(other):.40}"
             )
     _check_pin(message)
+    if is_item(message):
+        return {**message, "type": message["type"].strip().lower()}
     if not isinstance(role := message.get("role"), str):
-        return message  # a Responses item, or a fault that the builder names
+        return message  # the builder names the fault
     if _IN_PLACE_OF_CONTENT.isdisjoint(message):  # its words under another key would count as nothing
         raise InvalidInput(f"it has no 'content', only {', '.join(map(repr, message)):.100}")
     if isinstance(blocks := message.get("content"), list):

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple, TypeVar
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import FilePath, name_of, read_text
+from turnbudget.harness.items import group
 from turnbudget.harness.json_file import JsonFile, Place
-from turnbudget.harness.messages import read_system
+from turnbudget.harness.messages import Message, read_message, read_system
 from turnbudget.harness.plain_text import is_json, text_records
 from turnbudget.harness.records import Record
+from turnbudget.harness.response_items import CALLS, RESULTS
 from turnbudget.harness.saved_messages import is_record, saved_message, saved_record
-from turnbudget.harness.transcript import Transcript
 
 T = TypeVar("T")
 
 _NAMED_MESSAGE = re.compile(r"message m(\d+)")
+_COUNTER = Counter("chars", len)
 _TEXT_HINT = "If it is plain text, `turnbudget build --format lines` reads it"
 
 
@@ -123,7 +125,7 @@ class _Conversation:
         system = self.saved[key]
         try:
             system = system if isinstance(system, str | list) else saved_message(system)
-            read_system(system, Counter("chars", len))
+            read_system(system, _COUNTER)
         except InvalidInput:
             raise self._error(f"{key!r} must be a string or a list of text blocks", key) from None
         return system
@@ -131,12 +133,14 @@ class _Conversation:
     def _checked(self, listed: _Listed) -> list[Any]:
         """Read as the builder will read them, so that its faults can be given a line."""
         messages = _each(self.file, listed, saved_message, "message m{}: ")
+        if messages and not any(map(_is_said, messages)):  # a log's objects would pass for unknown items
+            cause = f"message m0: it has no role, nor has any other. {_TEXT_HINT}"
+            raise self.file.error((*listed.place, 0), cause)
         try:
-            Transcript().reread(messages, Counter("chars", len))
+            list(group([_read(message, index) for index, message in enumerate(messages)]))
         except InvalidInput as error:
             index = int(named[1]) if (named := _NAMED_MESSAGE.match(str(error))) else 0
-            hint = "" if any("role" in each or "type" in each for each in messages) else f". {_TEXT_HINT}"
-            raise self.file.error((*listed.place, index), f"{error}{hint}") from None
+            raise self.file.error((*listed.place, index), str(error)) from None
         return messages
 
     def _key(self, *names: str) -> str | None:
@@ -212,6 +216,17 @@ def _each(file: JsonFile, listed: _Listed, read: Callable[[Any], T], label: str 
         except InvalidInput as error:
             raise file.error((*listed.place, index), f"{label.format(index)}{error}") from None
     return found
+
+
+def _is_said(message: dict[str, Any]) -> bool:
+    return "role" in message or str(message.get("type")) in CALLS | RESULTS
+
+
+def _read(message: dict[str, Any], index: int) -> Message:
+    try:
+        return read_message(message, f"m{index}", _COUNTER)
+    except (TypeError, AttributeError) as error:  # the builder trusts the insides of providers' own blocks
+        raise InvalidInput(f"message m{index}: a value in it has the wrong type: {error}") from None
 
 
 def _tool(saved: Any) -> Any:

@@ -105,6 +105,13 @@ def test_a_body_gives_its_parts(saved, body, expected):
     assert read_recordings(saved(body)) == [expected]
 
 
+def test_responses_items_are_not_taken_for_bodies(saved):
+    call = {"type": "custom_tool_call", "call_id": "a", "name": "run", "input": "ls"}
+    items = [call, {"type": "custom_tool_call_output", "call_id": "a", "output": "a.txt"}, HELLO]
+    for data in (items, lines(*items), {"input": items}):
+        assert read_recordings(saved(data)) == [Recording("1", items)]
+
+
 def test_a_block_type_reads_in_any_case(saved):
     [run] = read_recordings(
         saved([{"role": "user", "content": [{"type": "Text", "text": "x"}, {"type": "New"}]}])
@@ -259,6 +266,9 @@ def test_json_cut_at_either_end_is_never_taken_silently_for_text(shape):
             "line 1: message m0: 'pinned' must be true or false",
         ),
         ('{"level": "info"}', "line 1: message m0: it has no role"),
+        ('{"type": "event"}\n{"type": "event"}', "line 1: message m0: it has no role"),
+        (f'{LINE}\n{{"type": "function_call_output", "call_id": "a"}}', "line 2: message m1: a tool result"),
+        (f'{LINE}\n{{"type": "shell_call_output", "output": [{{"outcome": 1}}]}}', "line 2: message m1: "),
         ("[1, 2, 3]", "line 1: message m0: expected an object"),
         ("null", "line 1: message m0: expected an object"),
         ("\n[]", "line 2: there are no messages"),
