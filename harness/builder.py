@@ -89,7 +89,9 @@ class ContextBuilder:
             raise InvalidInput("a limit on cost needs prices")
         if policy is None:
             raise InvalidInput("give a policy, such as 'auto': what gets dropped is your decision")
-        policies, opened = resolve(policy), open_store(store, expire_after)
+        policies, opened = resolve(policy), open_store(store, expire_after, keep_spend=bool(limits))
+        if playbook is not None and store is not None:
+            playbook.attach(store)
         templates = Templates(prompt_template, record_template)
         offered = {"recall": recall, "notes": notes, "find_tools": find_tools}
         self._pipeline = Pipeline(
@@ -225,9 +227,11 @@ class ContextBuilder:
         return self._pipeline.store.spent(_key(session, tenant))
 
     def delete(self, session: str, tenant: Name = None) -> None:
-        """Removes all that the store holds of the session. Its ledger entries stay."""
+        """Removes the session from the store and the playbook's journal. Its ledger entries stay."""
         self._pipeline.store.delete(_key(session, tenant))
         self._pipeline.cache.forget(_key(session, tenant))
+        if self._pipeline.playbook is not None:
+            self._pipeline.playbook.forget(_key(session, tenant))
 
 
 def _key(session: str, tenant: Name) -> SessionKey:

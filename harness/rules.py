@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from turnbudget.harness.ledger import LedgerEntry
+from turnbudget.harness.store import SessionKey
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,15 @@ NO_RULES = RuleChoice("", (), {})
 
 @runtime_checkable
 class RuleSource(Protocol):
-    """Both methods may block: they are called off the event loop."""
+    """The methods of a turn may block: they are called off the event loop."""
+
+    def attach(self, store: str) -> None:
+        """The builder keeps its sessions at this URL."""
 
     def choose(self, query: RuleQuery) -> RuleChoice: ...
 
     def record_use(self, entry: LedgerEntry) -> None:
         """The rules in `entry.rules` went to a model on that turn."""
+
+    def forget(self, key: SessionKey) -> None:
+        """The session is deleted."""

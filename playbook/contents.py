@@ -10,7 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.playbook.document import Document
-from turnbudget.playbook.entry import Entry, Tally, read_entries
+from turnbudget.playbook.entry import Entry, read_entries
+from turnbudget.playbook.folding import Account, Folded
 from turnbudget.playbook.storage import Storage
 from turnbudget.playbook.values import as_text
 
@@ -36,14 +37,14 @@ class Contents:
         self.archive = self._read(storage.archive, str(storage.archive), "retired")
         self.pending = self._read(storage.pending, str(storage.pending), "proposals")
         self.written = {entry.id: entry for entry in read_entries(self.document)}
-        self.folded: Mapping[str, Tally] = {}  # what has gone from the journal into `document`
+        self.folded: Mapping[str, Folded] = {}  # what has gone from the journal into `document`
         self.entries = dict(self.written)
-        self.journalled: dict[str, Tally] = {}
-        for name, tally in storage.journal.tallies().items():
+        self.journalled: dict[str, tuple[str, Account]] = {}  # those with counts to fold, and their heirs
+        for name, account in storage.journal.accounts().items():
             # Counts for an entry that is gone wait in the journal for it to come back.
-            if (heir := self._heir(name)) in self.entries:
+            if (heir := self._heir(name)) in self.entries and (tally := account.lacking(self.written[heir])):
                 self.entries[heir] = self.entries[heir].plus(tally)
-                self.journalled[name] = tally
+                self.journalled[name] = (heir, account)
 
     def _read(self, path: Path, name: str, key: str) -> Document:
         document = Document(self.storage.read(path), name, key)

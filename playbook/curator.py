@@ -74,6 +74,11 @@ def apply(changes: Sequence[Change], contents: Contents, today: date) -> None:
         elif change.action == "retire":
             leaving[named[0].id] = change
     _write(contents, list(entries.values()))
+    heirs = {name: change.entries[0] for name, change in leaving.items()}
+    contents.folded = {
+        name: account.fold(contents.written[heir], entries[heirs.get(heir, heir)])
+        for name, (heir, account) in contents.journalled.items()
+    }
     _archive(contents, leaving, today)
     new = [c for c in changes if c.action == "add"]
     append(contents, [Entry("", c.rule, c.scope, added=today, other={"source": c.source}) for c in new])
@@ -89,7 +94,7 @@ def _write(contents: Contents, entries: Sequence[Entry]) -> None:
             for key, value in item.value.items()
         ):
             updates[index] = {"id": entry.id} | updates[index]
-    contents.document, contents.folded = contents.document.edited(updates), contents.journalled
+    contents.document = contents.document.edited(updates)
 
 
 def _archive(contents: Contents, leaving: dict[str, Change], today: date) -> None:

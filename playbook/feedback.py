@@ -2,13 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from datetime import UTC
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger import LedgerEntry
+from turnbudget.harness.store import SessionKey
 from turnbudget.playbook.contents import read_contents
-from turnbudget.playbook.journal import Use, Verdict
 from turnbudget.playbook.storage import Storage
+
+Verdict = Literal["helped", "harmed"]
+
+
+class Use(NamedTuple):
+    """The entries that went to a model on one turn."""
+
+    tenant: str | None
+    session: str | None
+    turn: int
+    time: datetime  # in UTC
+    rules: Sequence[str]
 
 
 class NothingWasSent(InvalidInput):
@@ -22,6 +35,14 @@ def use_of(entry: LedgerEntry) -> Use:
 def occasion(tenant: str | None, session: str | None, use: Use | None, key: str | None) -> str:
     """A turn is told by its time too, because a restarted session counts from 1 again."""
     return json.dumps([tenant, session, use and [use.turn, use.time.isoformat()], key])
+
+
+def session_of(occasion: str) -> SessionKey | None:
+    try:
+        tenant, session, *_ = json.loads(occasion)
+    except (ValueError, TypeError):  # a proposal's, which a person may have edited
+        return None
+    return None if session is None else SessionKey(tenant, session)
 
 
 def give_feedback(
@@ -56,7 +77,8 @@ def give_feedback(
     if strangers := [name for name in entries if name not in known]:
         where = "has no entry" if sent is None else "did not send the model"
         raise InvalidInput(f"{storage.name} {where} {strangers[0]!r:.80}, so nothing was counted")
-    storage.prepare()
+    if storage.store is None:
+        storage.prepare()
     return storage.journal.record_feedback(
         occasion(tenant, session, use, key), verdict, entries or sent or ()
     )

@@ -1,144 +1,158 @@
-"""Usage and feedback that are not yet in the YAML. `Journal` is all that another store must provide."""
+"""A playbook's usage and feedback, in an SQL store or in a file of the same form beside the YAML."""
 
-import json
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from datetime import date, datetime, timedelta
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any
 
-from turnbudget.harness.errors import InvalidInput
+from sqlalchemy import Connection, Executable, bindparam, case, delete, func, select, update
+
+from turnbudget.harness.sql import open_database
+from turnbudget.harness.sql_engine import Address
+from turnbudget.harness.sql_schema import FEEDBACK, SESSIONS, TALLIES, USES, decode, encode, row_key
+from turnbudget.harness.store import SessionKey
 from turnbudget.playbook.entry import Tally
+from turnbudget.playbook.feedback import Use, Verdict, session_of
+from turnbudget.playbook.folding import Account, Folded, Reading, with_fold
 
-FORMAT_VERSION = 1
-WAIT_SECONDS = 60
 TURNS_KEPT = timedelta(days=90)
 
-Verdict = Literal["helped", "harmed"]
+_OURS = TALLIES.c.playbook == bindparam("book")
+_ACCOUNTS = select(TALLIES).where(_OURS)
+_REVISION = select(func.sum(TALLIES.c.revision)).where(_OURS)
+_REFOLD = update(TALLIES).where(_OURS, TALLIES.c.entry == bindparam("key"))
 
 
-class Use(NamedTuple):
-    """The entries that went to a model on one turn."""
+class Journal:
+    """Each method is one durable transaction, and may raise `StoreUnavailable`."""
 
-    tenant: str | None
-    session: str | None
-    turn: int
-    time: datetime  # in UTC
-    rules: Sequence[str]
+    def __init__(self, address: Address, playbook: str) -> None:
+        self.address = address
+        self._database, self._book = open_database(address), row_key(playbook)
+        add, old = self._database.insert(TALLIES), TALLIES.c
+        new = add.excluded
+        later = case(
+            (new.last_used > old.last_used, new.last_used), else_=func.coalesce(old.last_used, new.last_used)
+        )
+        sums = {name: old[name] + new[name] for name in ("used", "helped", "harmed", "revision")}
+        self._add = add.on_conflict_do_update(
+            index_elements=TALLIES.primary_key, set_={"last_used": later, **sums}
+        )
 
+    def record_use(self, use: Use) -> None:
+        def work(connection: Connection) -> None:
+            if use.session is not None:
+                row = {"playbook": self._book, "session": row_key(use.tenant, use.session), "turn": use.turn}
+                row |= {"time": use.time.isoformat(), "rules": encode(use.rules)}
+                connection.execute(USES.insert(), row)
+            # Last, since every worker wants these rows.
+            self._count(connection, dict.fromkeys(use.rules, Tally(use.time.date(), used=1)))
 
-class Journal(Protocol):
-    """Each method is one durable transaction."""
-
-    def record_use(self, use: Use) -> None: ...
+        self._database.write(work)
 
     def record_feedback(self, occasion: str, verdict: Verdict, ids: Sequence[str]) -> list[str]:
         """An entry has one verdict an occasion, the latest. Returns the ids whose counts moved."""
+        session, keys = session_of(occasion), {name: row_key(name) for name in ids}
+        about = {"playbook": self._book, "occasion": row_key(occasion)}
+        put = self._database.insert(FEEDBACK).values(**about, session=session and row_key(*session))
+        put = put.on_conflict_do_update(index_elements=FEEDBACK.primary_key, set_={"verdict": verdict})
+
+        def work(connection: Connection) -> list[str]:
+            self._count(connection, dict.fromkeys(keys, Tally()))  # locks them against the same feedback
+            rows = connection.execute(select(FEEDBACK).filter_by(**about))
+            given = {row.entry: row.verdict for row in rows}
+            moved = {}
+            for name, key in keys.items():
+                if given.get(key) != verdict:
+                    steps = ((kind == verdict) - (kind == given.get(key)) for kind in ("helped", "harmed"))
+                    moved[name] = Tally(None, 0, *steps)
+                    connection.execute(put, {"entry": key, "verdict": verdict})
+            self._count(connection, moved)
+            return list(moved)
+
+        return self._database.write(work)
 
     def uses(self, tenant: str | None, session: str) -> list[Use]:
         """Oldest first."""
-
-    def tallies(self) -> dict[str, Tally]:
-        """What the YAML lacks, by entry id."""
-
-    def begin_fold(self, tallies: Mapping[str, Tally]) -> None:
-        """Note that these are about to be written to the YAML."""
-
-    def end_fold(self, written: bool) -> None:
-        """Subtract what was noted if it was written, and forget the note. Without one, do nothing."""
-
-
-_TALLIES = "(entry TEXT PRIMARY KEY, last_used TEXT, used INTEGER, helped INTEGER, harmed INTEGER)"
-_SCHEMA = (
-    f"CREATE TABLE tallies {_TALLIES}",
-    f"CREATE TABLE folding {_TALLIES}",
-    "CREATE TABLE uses (session TEXT, turn INTEGER, time TEXT, rules TEXT)",
-    "CREATE INDEX uses_by_session ON uses (session)",
-    "CREATE TABLE feedback (occasion TEXT, entry TEXT, verdict TEXT, PRIMARY KEY (occasion, entry))",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
-_ADD = """
-    INSERT INTO tallies VALUES (?, ?, ?, ?, ?) ON CONFLICT (entry) DO UPDATE SET
-    last_used = max(last_used, excluded.last_used), used = used + excluded.used,
-    helped = helped + excluded.helped, harmed = harmed + excluded.harmed
-"""
-
-
-class SqliteJournal:
-    """A connection for each call, so that threads and forked workers share nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def record_use(self, use: Use) -> None:
-        with self._transaction(writing=True) as db:
-            db.executemany(_ADD, [(name, use.time.date().isoformat(), 1, 0, 0) for name in use.rules])
-            if use.session is not None:
-                row = (json.dumps([use.tenant, use.session]), use.turn, use.time.isoformat())
-                db.execute("INSERT INTO uses VALUES (?, ?, ?, ?)", (*row, json.dumps(list(use.rules))))
-
-    def record_feedback(self, occasion: str, verdict: Verdict, ids: Sequence[str]) -> list[str]:
-        with self._transaction(writing=True) as db:
-            given = dict(db.execute("SELECT entry, verdict FROM feedback WHERE occasion = ?", (occasion,)))
-            moved = [name for name in dict.fromkeys(ids) if given.get(name) != verdict]
-            for name in moved:
-                steps = [(kind == verdict) - (kind == given.get(name)) for kind in ("helped", "harmed")]
-                db.execute(_ADD, (name, "", 0, *steps))
-                db.execute("REPLACE INTO feedback VALUES (?, ?, ?)", (occasion, name, verdict))
-        return moved
-
-    def uses(self, tenant: str | None, session: str) -> list[Use]:
-        query = "SELECT turn, time, rules FROM uses WHERE session = ? ORDER BY time"
+        key = row_key(tenant, session)
+        expired = select(SESSIONS).filter_by(session=key).where(SESSIONS.c.expires <= self._database.now)
+        query = select(USES).filter_by(playbook=self._book, session=key).where(~expired.exists())
         return [
-            Use(tenant, session, turn, datetime.fromisoformat(time), json.loads(rules))
-            for turn, time, rules in self._rows(query, json.dumps([tenant, session]))
+            Use(tenant, session, row.turn, datetime.fromisoformat(row.time), decode(row.rules))
+            for row in self._read(query.order_by(USES.c.time))
         ]
 
-    def tallies(self) -> dict[str, Tally]:
+    def accounts(self) -> dict[str, Account]:
+        """By entry id."""
         return {
-            name: Tally(date.fromisoformat(day) if day else None, *counts)
-            for name, day, *counts in self._rows("SELECT * FROM tallies")
+            decode(row.name): Account(Tally(row.last_used, row.used, row.helped, row.harmed), _readings(row))
+            for row in self._read(_ACCOUNTS, book=self._book)
         }
 
-    def begin_fold(self, tallies: Mapping[str, Tally]) -> None:
-        rows = [(name, "", -t.used, -t.helped, -t.harmed) for name, t in tallies.items()]
+    def revision(self) -> int:
+        """Moves with feedback and curation, but not with use."""
+        return sum(row[0] or 0 for row in self._read(_REVISION, book=self._book))
+
+    def note_fold(self, change: str, folded: Mapping[str, Folded]) -> None:
+        """Before the YAML is replaced. Also forgets old turns."""
+
+        def work(connection: Connection) -> None:
+            ours = USES.c.playbook == self._book
+            if newest := connection.scalar(select(func.max(USES.c.time)).where(ours)):
+                horizon = datetime.fromisoformat(newest) - TURNS_KEPT
+                connection.execute(delete(USES).where(ours, USES.c.time < horizon.isoformat()))
+            self._refold(
+                connection, lambda name, old: with_fold(old, folded[name], change) if name in folded else old
+            )
+
+        self._database.write(work)
+
+    def cancel_fold(self, change: str) -> None:
+        """The YAML was not replaced after all."""
+
+        def work(connection: Connection) -> None:
+            self._refold(connection, lambda _, old: [each for each in old if each.change != change])
+
+        if self._exists():
+            self._database.write(work)
+
+    def forget(self, key: SessionKey) -> None:
+        """The counts stay, since they say nothing of any one session."""
+
+        def work(connection: Connection) -> None:
+            for table in (USES, FEEDBACK):
+                connection.execute(delete(table).filter_by(playbook=self._book, session=row_key(*key)))
+
+        if self._exists():
+            self._database.write(work)
+
+    def _count(self, connection: Connection, tallies: Mapping[str, Tally]) -> None:
+        rows = [
+            {"playbook": self._book, "entry": row_key(name), "name": encode(name), **tally._asdict()}
+            | {"revision": int(bool(tally.helped or tally.harmed))}
+            for name, tally in tallies.items()
+        ]
+        if rows:  # in one order everywhere, so that no two workers wait for each other
+            connection.execute(self._add, sorted(rows, key=lambda row: row["entry"]))
+
+    def _refold(self, connection: Connection, change: Callable[[str, list[Reading]], list[Reading]]) -> None:
+        held = _ACCOUNTS.order_by(TALLIES.c.entry).with_for_update()
+        rows = [
+            {"book": self._book, "key": row.entry, "folds": encode(new), "revision": row.revision + 1}
+            for row in connection.execute(held, {"book": self._book}).all()
+            if (new := change(decode(row.name), _readings(row))) != _readings(row)
+        ]
         if rows:
-            with self._transaction(writing=True) as db:
-                db.executemany("INSERT INTO folding VALUES (?, ?, ?, ?, ?)", rows)
+            connection.execute(_REFOLD, rows)
 
-    def end_fold(self, written: bool) -> None:
-        if not self._rows("SELECT 1 FROM folding LIMIT 1"):
-            return
-        with self._transaction(writing=True) as db:
-            if written:
-                db.executemany(_ADD, db.execute("SELECT * FROM folding").fetchall())
-                db.execute("DELETE FROM tallies WHERE used = 0 AND helped = 0 AND harmed = 0")
-                if newest := db.execute("SELECT max(time) FROM uses").fetchone()[0]:
-                    horizon = datetime.fromisoformat(newest) - TURNS_KEPT
-                    db.execute("DELETE FROM uses WHERE time < ?", (horizon.isoformat(),))
-            db.execute("DELETE FROM folding")
+    def _read(self, query: Executable, **values: Any) -> Sequence[Any]:
+        return self._database.read(query, **values) if self._exists() else ()
 
-    def _rows(self, query: str, *values: str) -> list[Any]:
-        if not self._path.exists():
-            return []
-        with self._transaction(writing=False) as db:
-            return db.execute(query, values).fetchall() if self._version(db) else []
+    def _exists(self) -> bool:
+        """Reading creates no file, and so works in a read-only checkout."""
+        url = self.address.url
+        return url.drivername != "sqlite" or Path(url.database or "").exists()
 
-    @contextmanager
-    def _transaction(self, writing: bool) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self._path, timeout=WAIT_SECONDS)) as db, db:
-                db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                if writing and not self._version(db):
-                    for statement in _SCHEMA:
-                        db.execute(statement)
-                yield db
-        except sqlite3.Error as error:
-            raise InvalidInput(f"{self._path}: cannot use the journal: {error}") from error
 
-    def _version(self, db: sqlite3.Connection) -> int:
-        version: int = db.execute("PRAGMA user_version").fetchone()[0]
-        if version not in (0, FORMAT_VERSION):
-            raise InvalidInput(f"{self._path}: journal version {version} is unknown; upgrade turnbudget")
-        return version
+def _readings(row: Any) -> list[Reading]:
+    return [Reading(mark, tuple(held), change) for mark, held, change in decode(row.folds or b"[]")]

@@ -80,6 +80,18 @@ def ranked(
     return sorted(latest_first, key=rank, reverse=True)
 
 
+def ranked_by_tenure(
+    entries: Sequence[Entry], previous: Sequence[str], harmful: Collection[str]
+) -> list[Entry]:
+    """The order of `ranked` without its scores, which move with every turn of every session."""
+    held = set(previous)
+
+    def rank(entry: Entry) -> tuple[bool, bool, int, bool]:
+        return entry.pinned, entry.id in held or entry.id not in harmful, len(entry.parts), entry.id in held
+
+    return sorted(entries, key=rank)[::-1]
+
+
 def _is_untried(entry: Entry) -> bool:
     used_uncounted = entry.last_used and not entry.used
     return not (entry.pinned or entry.helped or entry.harmed or used_uncounted) and entry.used < TRIAL_TURNS

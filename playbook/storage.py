@@ -1,6 +1,6 @@
 """A playbook's files, changed together or not at all.
 
-A change stages every new file, the playbook first, and notes in the journal which counts it holds.
+A change stages every new file, the playbook first, and notes in the journal which counts that holds.
 Renaming the staged playbook is the commit. So after a kill, the next process to take the lock need
 only look for that file: if it is there the change is undone, and if not the change is finished.
 """
@@ -10,19 +10,28 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import read_text
-from turnbudget.playbook.entry import Tally
-from turnbudget.playbook.journal import Journal, SqliteJournal
+from turnbudget.harness.messages import digest_of
+from turnbudget.playbook.folding import Folded
+
+if TYPE_CHECKING:
+    from turnbudget.playbook.journal import Journal
 
 WAIT_SECONDS = 120
 
 
 class Storage:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = str(path)
+    """With a `store`, the journal is there, under `known_as` or else the file's name."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], store: str | None = None, known_as: str | None = None
+    ) -> None:
+        self.name, self.store, self.known_as = str(path), store, known_as or Path(path).name
         # Through links, so that a rewrite keeps them and all names of a file share one journal.
         self.playbook = real = _real(Path(path).expanduser())
         if real.is_dir():
@@ -30,7 +39,28 @@ class Storage:
         self.archive = _real(real.with_name(f"{real.stem}.archive{real.suffix}"))
         self.pending = _real(real.with_name(f"{real.stem}.pending{real.suffix}"))
         self._state = real.with_name(f".{real.name}.state")
-        self.journal: Journal = SqliteJournal(self._state / "journal.db")
+        self._signpost = self._state / "store"
+
+    @cached_property
+    def journal(self) -> "Journal":
+        from turnbudget.harness.sql_engine import file_address, read_address  # SQLAlchemy is slow to import
+        from turnbudget.playbook.journal import Journal
+
+        if self.store is None:
+            return Journal(file_address(self._state / "journal.db"), "")
+        return Journal(read_address(self.store), self.known_as)
+
+    def leave_signpost(self) -> None:
+        """Says where turns journal, since a command that looks elsewhere would find every rule unused."""
+        with suppress(InvalidInput, OSError):  # a worker's checkout may be read-only
+            if self.store is None:
+                self._signpost.unlink(missing_ok=True)
+            else:
+                self.prepare()
+                self._signpost.write_text(str(self.journal.address), "utf-8", "replace")
+
+    def signpost(self) -> str:
+        return self.read(self._signpost) if self._signpost.exists() and self._signpost.stat().st_size else ""
 
     def read(self, path: Path) -> str:
         return read_text(path) if path.exists() else ""
@@ -40,7 +70,7 @@ class Storage:
             raise InvalidInput(f"{self.name}: no such playbook; an empty file will do to start one")
 
     def prepare(self) -> None:
-        """Makes the folder of the lock and the journal, which keeps itself out of git."""
+        """Makes the folder of the lock and the default journal, which keeps itself out of git."""
         if not (ignore := self._state / ".gitignore").exists() or not ignore.stat().st_size:
             try:
                 self._state.mkdir(parents=True, exist_ok=True)
@@ -64,12 +94,13 @@ class Storage:
                 self._settle()
             yield
 
-    def commit(self, texts: Mapping[Path, tuple[str, str]], folded: Mapping[str, Tally]) -> None:
-        """Under the lock, replaces each file's old text by the new, and takes `folded` off the journal."""
+    def commit(self, texts: Mapping[Path, tuple[str, str]], folded: Mapping[str, Folded]) -> None:
+        """Under the lock, replaces each file's old text by the new, which has the counts in `folded`."""
         try:
             for path in sorted(texts, key=lambda path: path != self.playbook):
                 self._stage(path, texts[path][1])
-            self.journal.begin_fold(folded)
+            if folded:
+                self.journal.note_fold(self._change_id(), folded)
             for path, (old, _) in texts.items():  # an editor takes no lock
                 if self.read(path).rstrip("\n") != old.rstrip("\n"):
                     raise InvalidInput(f"{path} was edited meanwhile, so nothing was changed; try again")
@@ -86,16 +117,21 @@ class Storage:
         if _staged(self.playbook).exists():
             self._undo()
             return
-        self.journal.end_fold(written=True)
         for path in (self.archive, self.pending):
             if _staged(path).exists():
                 _rename(_staged(path), path)
 
     def _undo(self) -> None:
-        self.journal.end_fold(written=False)
+        if _staged(self.playbook).exists():
+            self.journal.cancel_fold(self._change_id())
         for path in (self.archive, self.pending, self.playbook):
             _staged(path, "tmp").unlink(missing_ok=True)
             _staged(path).unlink(missing_ok=True)
+
+    def _change_id(self) -> str:
+        """Tells the staged change from one that another machine makes to its own copy."""
+        staged = _staged(self.playbook)
+        return digest_of(f"{staged.stat().st_mtime_ns} {staged.read_bytes()!r}")
 
     def _stage(self, path: Path, text: str) -> None:
         """With the encoding, line ends, mode and owner that the file has now."""

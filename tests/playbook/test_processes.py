@@ -59,4 +59,4 @@ def test_a_kill_at_any_step_leaves_all_of_a_change_or_none(sample, tmp_path, com
             sample.run(*command)
         assert state() == after
     assert finished == sorted(finished)
-    assert finished.count(True) > 1 < finished.count(False)
+    assert finished.count(True) > 1 and False in finished

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import builder, roles, text_of, words
-from turnbudget import BudgetExceeded, InvalidInput, Playbook, rebuild_turn
+from turnbudget import BudgetExceeded, InvalidInput, Playbook, StoreUnavailable, rebuild_turn
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.selection import packed, render
 from turnbudget.playbook.values import utc_today
@@ -220,8 +220,8 @@ def test_counts_wait_for_an_entry_that_is_away(book):
 def test_an_unusable_journal_stops_commands_but_not_turns(book):
     book.write(rule("a")).turn()
     with closing(sqlite3.connect(book.path.with_name(".playbook.yaml.state") / "journal.db")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.warns(UserWarning, match="journal version 2"):
+        db.executescript("UPDATE turnbudget_schema SET version = 2")
+    with pytest.warns(UserWarning, match="schema version 2"):
         assert book.turn().rules == ["a"]
-    with pytest.raises(InvalidInput, match="journal version 2"):
+    with pytest.raises(StoreUnavailable, match="schema version 2"):
         book.run("curate", "--apply")

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import sqlite3
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import filelock  # noqa: F401  (or each process would import it again)
 
 from turnbudget import ContextBuilder, Playbook
 from turnbudget.cli import app
+from turnbudget.playbook import journal  # noqa: F401  (likewise)
 
 Process = multiprocessing.get_context("fork").Process
 
@@ -50,10 +50,10 @@ def die_at(step, arguments):
     steps = itertools.count()
 
     def watch(frame, event, function):
-        """Counts the moments after each call that can change the disk."""
-        called = event == "c_return" and function
-        in_database = isinstance(getattr(called, "__self__", None), sqlite3.Connection)
-        if (in_database or called in (os.replace, os.fsync, os.unlink)) and next(steps) == step:
+        """Counts the moments around each commit, and after each other call that can change the disk."""
+        commits = event in ("c_call", "c_return") and function.__qualname__ == "Connection.commit"
+        changes = event == "c_return" and function in (os.replace, os.fsync, os.unlink)
+        if (commits or changes) and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)

@@ -1,17 +1,26 @@
 """`turnbudget playbook`."""
 
 import json
-import pkgutil
-import sys
 from contextlib import nullcontext
 from dataclasses import replace
-from datetime import date
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from turnbudget.cli.playbook_options import (
+    Applying,
+    AsJson,
+    File,
+    KnownAs,
+    Store,
+    Tenant,
+    Today,
+    load_model,
+    open_storage,
+    read_day,
+)
 from turnbudget.cli.playbook_text import counted, say, show_entries, show_plan, show_proposals
 from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
@@ -20,17 +29,10 @@ from turnbudget.playbook import Playbook, curation, curator, proposals
 from turnbudget.playbook.contents import Contents, editing, read_contents
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.feedback import give_feedback
-from turnbudget.playbook.storage import Storage
-from turnbudget.playbook.values import as_date, scope_parts, utc_today
+from turnbudget.playbook.values import scope_parts
 from turnbudget.playbook.wording import meaning
 
 app = typer.Typer(help="Keep the rules that go into your prompts.", no_args_is_help=True)
-
-File = Annotated[Path, typer.Argument(help="The playbook's YAML file.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Today = Annotated[str | None, typer.Option(metavar="DATE", help="Act as on this day.")]
-Tenant = Annotated[str | None, typer.Option(help="The session's tenant.")]
-Applying = Annotated[str | None, typer.Option(help="Only the entries that apply in this scope.")]
 
 
 class Verdict(StrEnum):
@@ -47,12 +49,16 @@ def add(
     source: Annotated[str, typer.Option(help="Where the rule came from.")] = "",
     pinned: Annotated[bool, typer.Option("--pinned", help="Always send it, and never retire it.")] = False,
     today: Today = None,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Add a rule, creating the file if need be, and print its id."""
     if not rule.strip():
         raise InvalidInput("the rule is empty")
-    new = Entry(name.strip(), rule.strip(), scope, added=_day(today), pinned=pinned, other={"source": source})
-    with editing(Storage(file), create=True) as contents:
+    new = Entry(
+        name.strip(), rule.strip(), scope, added=read_day(today), pinned=pinned, other={"source": source}
+    )
+    with editing(open_storage(file, store, known_as), create=True) as contents:
         if new.id in contents.known_ids():
             raise InvalidInput(f"{file} or its archive already has an entry {new.id!r}")
         for entry in contents.entries.values():
@@ -68,9 +74,11 @@ def list_entries(
     scope: Applying = None,
     archived: Annotated[bool, typer.Option("--archived", help="The retired entries instead.")] = False,
     as_json: AsJson = False,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Show the entries, with journalled usage and feedback counted in."""
-    contents = read_contents(Storage(file))
+    contents = read_contents(open_storage(file, store, known_as))
     entries = _in_scope(_archived(contents) if archived else list(contents.entries.values()), scope)
     if as_json:
         print(json.dumps([entry.fields() for entry in entries], indent=2))
@@ -89,9 +97,11 @@ def feedback(
     turn: Annotated[int | None, typer.Option(help="One turn of that session.")] = None,
     tenant: Tenant = None,
     key: Annotated[str | None, typer.Option(help="Makes it new feedback, as a ticket's number.")] = None,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Record that entries helped or harmed. The same feedback counts once."""
-    storage = Storage(file)
+    storage = open_storage(file, store, known_as)
     storage.require_playbook()
     if moved := give_feedback(storage, verdict.value, entries or [], tenant, session, turn, key):
         say(f"Counted as {verdict}: {', '.join(moved)}")
@@ -111,12 +121,18 @@ def reflect(
     ledger: Annotated[Path | None, typer.Option(help="Append the model's calls to this ledger.")] = None,
     approval: Annotated[bool, typer.Option(help="Hold the proposals for `approve`.")] = True,
     as_json: AsJson = False,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Have a model judge the entries of a run and propose changes."""
-    playbook, runs = Playbook(file), read_recordings(transcript)
+    open_storage(file, store, known_as)
+    playbook, runs = Playbook(file, store=store, name=known_as), read_recordings(transcript)
     if len(runs) > 1:
         raise InvalidInput(f"{transcript} holds {len(runs)} conversations; give one")
-    chat, about = _model(model), {"outcome": outcome, "scope": scope, "session": session, "tenant": tenant}
+    chat, about = (
+        load_model(model),
+        {"outcome": outcome, "scope": scope, "session": session, "tenant": tenant},
+    )
     try:
         found = playbook.reflect_sync(
             runs[0].messages, chat, ledger=ledger, require_approval=approval, **about
@@ -137,17 +153,21 @@ def approve(
     reject: Annotated[bool, typer.Option("--reject", help="Discard them instead.")] = False,
     today: Today = None,
     as_json: AsJson = False,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Apply or reject what a model proposed. With no ids, show what is waiting."""
     if (ids and everything) or (reject and not (ids or everything)):
         raise InvalidInput("give either proposal ids or --all")
     if not (ids or everything):
-        show_proposals(proposals.waiting(read_contents(Storage(file))), "waiting", as_json)
+        show_proposals(
+            proposals.waiting(read_contents(open_storage(file, store, known_as))), "waiting", as_json
+        )
         return
-    with editing(Storage(file)) as contents:
+    with editing(open_storage(file, store, known_as)) as contents:
         taken = proposals.take(contents, ids or None)
         if not reject:
-            proposals.accept(contents, taken, _day(today))
+            proposals.accept(contents, taken, read_day(today))
     show_proposals(taken, "rejected" if reject else "applied", as_json)
 
 
@@ -166,9 +186,11 @@ def curate(
     grounds: Annotated[str, typer.Option(help="For --retire and --merge.")] = "asked for by name",
     today: Today = None,
     as_json: AsJson = False,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Show a plan to merge duplicates and retire entries, with grounds for each change."""
-    day, count, storage = _day(today), counter_loader(counter)().text, Storage(file)
+    day, count, storage = read_day(today), counter_loader(counter)().text, open_storage(file, store, known_as)
     asked = [curator.Change(action="retire", entries=[name], grounds=grounds) for name in retire or ()]
     asked += [curator.Change(action="merge", entries=ids.split(","), grounds=grounds) for ids in merge or ()]
     with editing(storage) if apply else nullcontext(read_contents(storage)) as contents:
@@ -183,10 +205,16 @@ def curate(
 
 
 @app.command()
-def restore(file: File, name: Annotated[str, typer.Argument(metavar="ID")], today: Today = None) -> None:
+def restore(
+    file: File,
+    name: Annotated[str, typer.Argument(metavar="ID")],
+    today: Today = None,
+    store: Store = None,
+    known_as: KnownAs = None,
+) -> None:
     """Bring an entry back from the archive, with its counts, keys and comments."""
-    with editing(Storage(file)) as contents:
-        curator.restore(contents, name, _day(today))
+    with editing(open_storage(file, store, known_as)) as contents:
+        curator.restore(contents, name, read_day(today))
     say(f"Restored {name}. Pin it if curation should not merge or retire it again.")
 
 
@@ -196,17 +224,19 @@ def import_rules(
     file: File,
     scope: Annotated[str, typer.Option(help="The scope that the rules get.")] = "",
     today: Today = None,
+    store: Store = None,
+    known_as: KnownAs = None,
 ) -> None:
     """Add the rules of another file. Those imported before are skipped."""
     from turnbudget.playbook import exchange  # the Markdown parser is slow to import
 
-    storage = Storage(file)
+    storage = open_storage(file, store, known_as)
     if source.resolve() == storage.playbook:
         raise InvalidInput(f"{source} cannot be imported into itself")
     found = exchange.read_rules(source)
     rules = [replace(e, scope=" / ".join(filter(None, (scope, e.scope)))) for e in found.entries]
     with editing(storage, create=True) as contents:
-        added = exchange.import_rules(contents, rules, source.name, _day(today))
+        added = exchange.import_rules(contents, rules, source.name, read_day(today))
     say(f"Imported {counted(len(added), 'rule')}; {len(rules) - len(added):,} already there or archived.")
     if lines := found.passed_over:
         listed = ", ".join(map(str, lines[:12])) + ", ..." * (len(lines) > 12)
@@ -214,19 +244,12 @@ def import_rules(
 
 
 @app.command()
-def export(file: File, scope: Applying = None) -> None:
+def export(file: File, scope: Applying = None, store: Store = None, known_as: KnownAs = None) -> None:
     """Print the rules as Markdown."""
     from turnbudget.playbook import exchange
 
-    entries = _in_scope(list(read_contents(Storage(file)).entries.values()), scope)
+    entries = _in_scope(list(read_contents(open_storage(file, store, known_as)).entries.values()), scope)
     say(exchange.markdown(entries).rstrip("\n"))
-
-
-def _day(given: str | None) -> date:
-    try:
-        return utc_today() if given is None else as_date(given)
-    except InvalidInput as error:
-        raise InvalidInput(f"--today: {error}") from None
 
 
 def _in_scope(entries: list[Entry], scope: str | None) -> list[Entry]:
@@ -238,12 +261,3 @@ def _archived(contents: Contents) -> list[Entry]:
         replace(entry, other={**entry.other, **record.model_dump(exclude={"id", "text"})})
         for entry, record in zip(contents.retired_entries, contents.retired, strict=True)
     ]
-
-
-def _model(name: str) -> Any:
-    sys.path.append(str(Path.cwd()))  # an installed command does not look there
-    try:
-        found = pkgutil.resolve_name(name)
-        return found() if isinstance(found, type) or not hasattr(found, "ainvoke") else found
-    except Exception as error:  # the user's own code runs here
-        raise InvalidInput(f"--model {name}: {error}; give MODULE:NAME, as in my_models:chat") from error

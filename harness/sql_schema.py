@@ -1,0 +1,101 @@
+"""The tables of an SQL store, and how names and values are written in them."""
+
+import hashlib
+import json
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from sqlalchemy import BigInteger, Column, Date, Double, Integer, LargeBinary, MetaData, Table, Text
+
+VERSION = 1  # of the tables and of the JSON in them
+
+METADATA = MetaData()
+
+SCHEMA = Table("turnbudget_schema", METADATA, Column("version", Integer, primary_key=True))
+
+SESSIONS = Table(
+    "turnbudget_sessions",
+    METADATA,
+    Column("session", Text, primary_key=True),
+    Column("turns", BigInteger, nullable=False, server_default="0"),
+    Column("state_turn", BigInteger, nullable=False, server_default="0"),
+    Column("state", LargeBinary),
+    Column("notes", LargeBinary),
+    Column("spent", LargeBinary),
+    Column("expires", Double, index=True),  # in Unix time, by the database's clock
+)
+
+ARCHIVE = Table(
+    "turnbudget_archive",
+    METADATA,
+    Column("session", Text, primary_key=True),
+    Column("item", Text, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+CALIBRATIONS = Table(
+    "turnbudget_calibrations",
+    METADATA,
+    Column("name", Text, primary_key=True),
+    Column("factor", Double, nullable=False),
+)
+
+# One for each recent write over a network, by which a client learns that it went through.
+RECEIPTS = Table(
+    "turnbudget_receipts",
+    METADATA,
+    Column("receipt", Text, primary_key=True),
+    Column("time", Double, nullable=False, index=True),
+)
+
+TALLIES = Table(
+    "turnbudget_tallies",
+    METADATA,
+    Column("playbook", Text, primary_key=True),
+    Column("entry", Text, primary_key=True),
+    Column("name", LargeBinary, nullable=False),
+    Column("last_used", Date),
+    *(Column(name, BigInteger, nullable=False) for name in ("used", "helped", "harmed", "revision")),
+    Column("folds", LargeBinary),
+)
+
+USES = Table(
+    "turnbudget_uses",
+    METADATA,
+    Column("playbook", Text, nullable=False),
+    Column("session", Text, nullable=False, index=True),
+    Column("turn", BigInteger, nullable=False),
+    Column("time", Text, nullable=False),  # ISO 8601, in UTC
+    Column("rules", LargeBinary, nullable=False),
+)
+
+FEEDBACK = Table(
+    "turnbudget_feedback",
+    METADATA,
+    Column("playbook", Text, primary_key=True),
+    Column("occasion", Text, primary_key=True),
+    Column("entry", Text, primary_key=True),
+    Column("session", Text, index=True),
+    Column("verdict", Text, nullable=False),
+)
+
+OF_A_SESSION = (SESSIONS, ARCHIVE, USES, FEEDBACK)
+
+
+def encode(value: Any) -> bytes:
+    """JSON as bytes, because a text column takes neither NUL nor a lone surrogate."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_jsonable)
+    return text.encode(errors="surrogatepass")
+
+
+def decode(data: bytes) -> Any:
+    return json.loads(data.decode(errors="surrogatepass"))
+
+
+def row_key(*names: str | None) -> str:
+    """Names of any length and characters, as a key that an index can hold. None is not ""."""
+    return hashlib.blake2b(encode(names), digest_size=20).hexdigest()
+
+
+def _jsonable(value: Any) -> Any:
+    return list(value) if isinstance(value, set | frozenset) else to_jsonable_python(value)
