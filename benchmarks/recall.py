@@ -13,13 +13,14 @@ from rich.console import Console
 from rich.progress import track
 
 from turnbudget import ContextBuilder
-from turnbudget.harness.files import read_json_values
+from turnbudget.harness.files import read_text
 from turnbudget.policies import Auto, CrossEncoder
 
 
 def measure(dialogues: Path, budget: int = 2000, ranker: bool = False) -> dict[str, float]:
     builder = ContextBuilder(budget, Auto(ranker=CrossEncoder() if ranker else None), counter="gpt-4o")
-    probes = [(d["messages"], probe) for d in read_json_values(dialogues) for probe in d["questions"]]
+    read = map(json.loads, read_text(dialogues).strip().split("\n"))
+    probes = [(dialogue["messages"], probe) for dialogue in read for probe in dialogue["questions"]]
     found = 0
     for number, (messages, probe) in enumerate(track(probes, "Asking", console=Console(stderr=True))):
         builder.build_sync(
