@@ -171,7 +171,7 @@ def spread(values: list[float], digits: int) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("sessions", 1000), ("turns", 20), ("workers", 4)):
+    for name, default in (("sessions", 1000), ("turns", 10), ("workers", 4)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     asked = parser.parse_args()
     if min(asked.sessions, asked.turns, asked.workers) < 2:

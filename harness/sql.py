@@ -116,6 +116,7 @@ class Database:
                 # After a restart every pooled connection is dead, and the next one is new.
                 dropped = getattr(error, "connection_invalidated", False)
                 passing = dropped or getattr(cause, "sqlstate", None) == _DEADLOCK
+                unreachable = self._remote and not reached and isinstance(error, DBAPIError)
                 # Later lines can quote a row.
                 reason = f"the store {self.address} failed: " + str(cause).strip().partition("\n")[0]
             now = time.monotonic()
@@ -123,8 +124,8 @@ class Database:
             if now < deadline and (passing or in_doubt):
                 time.sleep(RETRY_SECONDS)
                 continue
-            if self._remote and not reached:  # or each turn would wait out a silent server by itself
-                self._resting = (now + (now - started) * (now - started > 1), reason)
+            if unreachable and now - started > 1:  # or each turn would wait out a silent server by itself
+                self._resting = (now + (now - started), reason)
             raise StoreUnavailable(reason + "; its last write may have been saved" * bool(in_doubt))
 
     @contextmanager

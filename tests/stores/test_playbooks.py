@@ -1,6 +1,7 @@
 """A playbook's journal in the store, shared by machines that each have a copy of the file."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -177,6 +178,21 @@ def test_a_command_that_looks_in_the_wrong_journal_says_so(sqlite, tmp_path):
     with pytest.warns(UserWarning, match=r"journalled in sqlite:///.*state\.db; give --store"):
         CliRunner().invoke(app, line)
     assert '"used": 1' in CliRunner().invoke(app, line, env={"TURNBUDGET_STORE": sqlite.url}).stdout
+
+
+def test_curating_against_a_store_without_the_playbooks_counts_says_so(sqlite, tmp_path):
+    machine = Machine(tmp_path / "one", sqlite.url)
+    machine.turn()
+    with pytest.warns(UserWarning, match="has no counts for 'mistyped'"):
+        machine.run("curate", "--name", "mistyped")
+
+
+def test_the_same_feedback_from_many_threads_counts_once(pair):
+    pair[0].turn()
+    with ThreadPoolExecutor(6) as threads:
+        moved = threads.map(lambda machine: machine.playbook.feedback("helped", session="s"), pair * 3)
+        assert sorted(moved) == [[]] * 5 + [["a", "b"]]
+    assert pair[1].counts("helped") == {"a": 1, "b": 1}
 
 
 def test_a_stateless_build_still_has_its_rules(link, tmp_path):

@@ -1,6 +1,7 @@
 """`turnbudget playbook`."""
 
 import json
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import StrEnum
@@ -194,6 +195,8 @@ def curate(
     asked = [curator.Change(action="retire", entries=[name], grounds=grounds) for name in retire or ()]
     asked += [curator.Change(action="merge", entries=ids.split(","), grounds=grounds) for ids in merge or ()]
     with editing(storage) if apply else nullcontext(read_contents(storage)) as contents:
+        if store is not None and not storage.journal.accounts():  # a slip that makes every rule look unused
+            warnings.warn(f"{storage.journal.address} has no counts for {storage.known_as!r}", stacklevel=1)
         curator.check(asked, contents)
         plan = curation.plan(list(contents.entries.values()), day, count, unused_days, max_tokens, asked)
         if apply:
