@@ -27,7 +27,8 @@ def _script(messages):
         if message["role"] == "assistant":
             calls = {key: (name, json.loads(written)) for key, name, written in calls_of(message)}
             thinking = next((block["thinking"] for block in blocks(message, "thinking")), None)
-            text = text_of(message).strip() or ("" if calls else "OK.")
+            said = text_of({**message, "content": blocks(message, "text") or message["content"]}).strip()
+            text = said or ("" if calls else "OK.")
             replies.append(Reply(text, list(calls.values()), thinking))
         elif answers:
             for key, text in answers:
