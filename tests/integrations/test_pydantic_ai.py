@@ -243,3 +243,16 @@ async def test_an_agent_that_a_tool_runs_has_a_session_of_its_own(server):
     agent, server.script = agent_of(fitter, pydantic_model(server), tools=[ask]), [Reply(calls=[("ask", {})])]
     await agent.run("Go.", conversation_id="a")
     assert [(entry.session == "a", entry.turn) for entry in entries] == [(True, 1), (False, 1), (True, 2)]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
+@in_loop
+async def test_a_deferred_tool_counts_only_once_it_is_found(server, api):
+    tools = [
+        Tool(lookup, name=f"tool{i}", description=prose(40, f"t{i}x"), defer_loading=True) for i in range(30)
+    ]
+    fitter, entries = watched(600, "auto")
+    call = ai.ToolCallPart("search_tools", {"queries": ["t7x1"]}, "c")
+    history = [ai.ModelRequest([ai.UserPromptPart("Go.")]), ai.ModelResponse([call])]
+    await agent_of(fitter, pydantic_model(server, api), tools=tools).run(message_history=history)
+    assert [name for name in entries[0].tool_sizes if name.startswith("tool")] == ["tool7"]

@@ -139,7 +139,7 @@ class _FittingModel(WrapperModel):
         chosen: Mapping[str, Any] = merged or {}
         if name := next((name for name in SERVER_HISTORY if chosen.get(name)), None):
             raise InvalidInput(f"with {name} the provider holds the history, so it cannot be fitted")
-        tools = [tool for tool in resolved.function_tools if resolved.visibility_of(tool.name) != "withheld"]
+        tools = [tool for tool in resolved.function_tools if _takes_room(tool.name, resolved)]
         choice = chosen.get("tool_choice")
         forced = choice if isinstance(choice, list) else getattr(choice, "function_tools", ())
         schemas = [_schema(tool, tool.name in forced or _is_needed(tool, resolved)) for tool in tools]
@@ -169,6 +169,12 @@ def _with_rules(parts: list[InstructionPart], rules: str) -> list[InstructionPar
     if not parts or parts[-1].on_change == "append":  # the framework tracks such a part's text
         return [*parts, InstructionPart(rules, dynamic=True)]
     return [*parts[:-1], replace(parts[-1], content=f"{parts[-1].content}\n\n{rules}")]
+
+
+def _takes_room(name: str, parameters: ModelRequestParameters) -> bool:
+    """A provider with its own tool search is sent the deferred tools, but shows only those found."""
+    visibility = parameters.visibility_of(name)
+    return name in parameters.revealed_tool_names if visibility == "deferred" else visibility != "withheld"
 
 
 def _is_needed(tool: ToolDefinition, parameters: ModelRequestParameters) -> bool:
