@@ -13,6 +13,7 @@ from turnbudget import (
     AuxiliaryCall,
     Brief,
     BudgetExceeded,
+    InvalidInput,
     LedgerEntry,
     ObligationLost,
     Playbook,
@@ -226,6 +227,13 @@ def test_a_question_without_an_answer_gets_a_plain_message(run, log, options, ca
     assert cause in run("ledger", log, *options)
 
 
+def test_a_number_too_large_to_average_is_refused(run):
+    Path("l").write_text(
+        json.dumps({"policy": "p", "budget": 10**400, "outcome": "fits", "tokens_after": {"a": 1}})
+    )
+    assert "out of range" in run("ledger", "l")
+
+
 def test_csv_has_a_row_for_each_entry_and_no_formula(run, log):
     rows = list(csv.DictReader(io.StringIO(run("ledger", log, "--csv"))))
     assert [int(row["size"] or 0) for row in rows] == [entry.tokens for entry in read_ledger(log)]
@@ -287,6 +295,18 @@ def test_the_page_answers_by_keyboard_what_the_command_answers(run, log, visit, 
     assert_readable(page)
     page.select_option("#session", label="All turns, in the order written (35 turns)")
     assert "Turn 35" in page.inner_text("#readout")
+
+
+def test_a_session_whose_first_turn_had_no_counter_keeps_its_turns_and_its_unit(run, visit):
+    fitter = builder(3000, counter="chars", ledger="l")
+    with pytest.raises(InvalidInput):
+        fitter.build_sync("not a list", session="s")
+    fitter.build_sync(LOOP[:4], session="s")
+    run("ledger", "l", "--html", "out.html")
+    page = visit(Path("out.html"))
+    assert "of 3,000 characters" in page.inner_text("#readout")
+    page.locator("#chart").press("Home")
+    assert "InvalidInput" in page.inner_text("#readout")
 
 
 def test_an_empty_ledger_has_every_report(run, visit):

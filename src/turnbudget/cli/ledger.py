@@ -17,6 +17,7 @@ from rich.console import Console
 from turnbudget.cli import ledger_text
 from turnbudget.cli.explore import as_argument
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files import name_of
 from turnbudget.harness.ledger_log import follow_ledger, message_span, read_ledger
 from turnbudget.harness.terminal import printable
 from turnbudget.pages import page
@@ -62,26 +63,33 @@ def ledger(
     if as_json and str(html) == "-":
         raise InvalidInput("--json and --html - would both go to standard output")
     selection = Selection(session, tenant)
-    if follow:
-        with contextlib.suppress(KeyboardInterrupt):
-            _print_rows(_followed(log, selection, as_csv or as_json), as_csv, as_json, live=True)
-    elif as_csv:
-        _print_rows(_rows(log, selection), as_csv, as_json, live=False)
-    elif turn is not None:
-        _print_turn(_rows(log, selection), turn, as_json)
-    elif why is not None:
-        _print_item(_rows(log, selection), why, as_json)
-    else:
-        summary = Summary(one_session=session is not None)
-        if html:
-            _write_page(log, selection, summary, html)
+    try:
+        if follow:
+            with contextlib.suppress(KeyboardInterrupt):
+                _print_rows(_followed(log, selection, as_csv or as_json), as_csv, as_json, live=True)
+        elif as_csv:
+            _print_rows(_rows(log, selection), as_csv, as_json, live=False)
+        elif turn is not None:
+            _print_turn(_rows(log, selection), turn, as_json)
+        elif why is not None:
+            _print_item(_rows(log, selection), why, as_json)
         else:
-            for row in _rows(log, selection):
-                summary.add(row)
-        if as_json:
-            print(json.dumps(overview(summary), indent=2))
-        elif not html:
-            ledger_text.show_summary(overview(summary), Console())
+            _sum_up(log, selection, as_json, html)
+    except OverflowError as error:
+        raise InvalidInput(f"{name_of(log)} holds a number or a date out of range: {error}") from None
+
+
+def _sum_up(log: Path, selection: Selection, as_json: bool, html: Path | None) -> None:
+    summary = Summary(one_session=selection.session is not None)
+    if html:
+        _write_page(log, selection, summary, html)
+    else:
+        for row in _rows(log, selection):
+            summary.add(row)
+    if as_json:
+        print(json.dumps(overview(summary), indent=2))
+    elif not html:
+        ledger_text.show_summary(overview(summary), Console())
 
 
 def _rows(log: Path, selection: Selection) -> Iterator[Row]:
@@ -91,7 +99,7 @@ def _rows(log: Path, selection: Selection) -> Iterator[Row]:
     if row is None and (selection.session, selection.tenant) != (None, None):
         asked = {"session": selection.session, "tenant": selection.tenant}
         named = " and ".join(f"the {kind} {name!r}" for kind, name in asked.items() if name is not None)
-        raise InvalidInput(f"{log} holds no entry with {named}")
+        raise InvalidInput(f"{name_of(log)} holds no entry with {named}")
 
 
 def _followed(log: Path, selection: Selection, whole: bool) -> Iterator[Row]:

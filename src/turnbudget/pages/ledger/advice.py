@@ -9,7 +9,7 @@ from turnbudget.pages.ledger.summary import Summary
 from turnbudget.pages.page import counted, percent
 
 ENOUGH = 5  # turns; fewer show no pattern
-UNUSED_TOOLS = 0.1  # of all that was sent
+WORTHWHILE = 0.1  # of all that was sent
 FREQUENT_BREAKS = 0.3  # of the requests
 CROWDED = 0.5  # of the budget
 LOW_COUNT, HIGH_COUNT = 1.05, 0.75  # the provider's count over ours
@@ -59,7 +59,7 @@ def _tools(summary: Summary) -> Iterator[Advice]:
     sizes, unit = summary.sizes, summary.unit
     unused = [tool for tool in sizes.tools.tools() if not tool.called and tool.turns >= ENOUGH]
     wasted = min(sum(tool.total for tool in unused), sizes.after["tools"])
-    if wasted and wasted >= UNUSED_TOOLS * sizes.sent:
+    if wasted and wasted >= WORTHWHILE * sizes.sent:
         names = ", ".join(tool.name for tool in unused[:LISTED])
         names += f" and {len(unused) - LISTED:,} more" if len(unused) > LISTED else ""
         yield Advice(
@@ -82,7 +82,7 @@ def _tools(summary: Summary) -> Iterator[Advice]:
 def _cache(summary: Summary) -> Iterator[Advice]:
     sizes, breaks = summary.sizes, summary.cache_breaks
     requests = sum(each.requests for each in summary.by_unit.values())
-    if breaks >= max(ENOUGH, FREQUENT_BREAKS * requests):
+    if breaks >= max(ENOUGH, FREQUENT_BREAKS * requests) and sizes.uncached >= WORTHWHILE * sizes.sent:
         remedy = (
             "Most breaks came with no cut: look for system text, tools or records that change each turn."
             if 2 * summary.breaks_without_rewrite > breaks

@@ -19,8 +19,8 @@ _SUBTASK = re.compile(r"/[0-9a-f]{8}$")
 
 
 class _Session:
-    def __init__(self, unit: str) -> None:
-        self.unit = unit
+    def __init__(self) -> None:
+        self.unit: str | None = None
         self.timeline = Timeline()
         self.items = Lives(ITEMS, EVENTS, CHARACTERS)
 
@@ -43,7 +43,9 @@ class LedgerPage:
         self._all[unit].add(row, self._all[unit].turns + 1, values)
         if session:
             session.items.add(row)
-            if unit == session.unit:
+            if row.entry.counter:
+                session.unit = session.unit or row.unit
+            if row.unit == session.unit or not row.entry.counter:
                 session.timeline.add(row, row.turn, values)
 
     def _session(self, row: Row) -> _Session | None:
@@ -53,7 +55,7 @@ class LedgerPage:
                 if row.turn > 1 or _is_subtask(row.key):
                     return None
                 del sessions[next(filter(_is_subtask, sessions), next(iter(sessions)))]
-            sessions[row.key] = _Session(row.unit if row.entry.counter else self._summary.unit)
+            sessions[row.key] = _Session()
         return sessions[row.key]
 
     def page(self, log: str, title: str, warnings: Sequence[str]) -> str:
@@ -61,7 +63,7 @@ class LedgerPage:
         unit = report["sizes"]["unit"]
         ranked = sorted(self._sessions.items(), key=lambda pair: -pair[1].timeline.turns)
         views = [_view(log, key, session) for key, session in ranked]
-        if len(views) > 1:
+        if len(views) > 1 and self._all[unit].turns:
             views.append({"name": "All turns, in the order written", "unit": unit, **self._all[unit].data()})
         return render(
             "ledger",
@@ -92,7 +94,7 @@ def _view(log: str, key: Key, session: _Session) -> dict[str, Any]:
     lives = sorted(session.items.lives.items(), key=lambda pair: (*message_span(pair[0])[:1], 10**19)[0])
     return {
         "name": name_of(key)[:CHARACTERS],
-        "unit": session.unit,
+        "unit": session.unit or "tokens",
         "command": shlex.join(command),
         **session.timeline.data(),
         "incomplete": session.items.incomplete,

@@ -1,7 +1,7 @@
 "use strict";
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
-const n = (number) => Math.round(number).toLocaleString("en");
+const n = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 const counted = (number, noun) => `${n(number)} ${noun}${number === 1 ? "" : "s"}`;
 

@@ -130,6 +130,7 @@ function showSession() {
   at = bars.length - 1;
   $("chart-title").textContent = `Each turn against the budget, in ${view.unit}`;
   $("merged").textContent = view.width > 1 ? `${counted(view.turns, "turn")} are merged: each bar is the mean of ${n(view.width)}.` : "";
+  $("zoom").checked = bars.some((bar) => bar.untrimmed > 8 * bar.budget); // or the bars would be slivers
   draw();
   choose(at);
   showItems();
