@@ -45,7 +45,7 @@ def weigh(blocks: list[dict[str, Any]], counter: Counter) -> tuple[str, int, int
         if not isinstance(node, dict):
             return node
         if isinstance(node.get("type"), str) and is_media(node):
-            media += media_tokens(node) * counter.framing.media
+            media += media_tokens(node, counter.framing) * counter.framing.media
             return None
         sealed = "data" if node.get("type") == "redacted_thinking" else "encrypted_content"
         hidden += len(str(node.get(sealed) or "")) * counter.framing.media // SEALED_CHARS_PER_TOKEN

@@ -1,6 +1,7 @@
 """What a counter is: the size of a text, and what the request format adds around it."""
 
 import bisect
+import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cachetools import LRUCache
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.media import ImagePrice, any_models_price
 
 if TYPE_CHECKING:
     from turnbudget.harness.messages import Message
@@ -20,7 +22,7 @@ ENTRY_WEIGHT = 100  # so that a flood of tiny texts is bounded too
 
 @dataclass(frozen=True)
 class Framing:
-    """Format overhead. The defaults follow OpenAI's published recipe and err high on tools."""
+    """Format overhead and media prices. The defaults follow OpenAI's recipe and err high on tools."""
 
     request: int = 3
     message: int = 4  # three tokens and the role
@@ -29,6 +31,10 @@ class Framing:
     tool: int = 7
     tools: int = 12  # once, when there are any
     media: int = 1  # counting units in a token
+    image: ImagePrice = any_models_price
+    low_detail: int | None = 85  # None where detail makes no difference
+    page: int = 2300  # a PDF page is sent as its text and its picture
+    unknown_media: int = 1600  # about a full-size image or one dense page
 
 
 BARE = Framing(request=0, message=0, name=0, call=0, tool=0, tools=0)
@@ -44,6 +50,8 @@ class Counter:
 
     exact_text = False  # whether a request of plain text is counted as its reader counts it
     alternates = False  # whether the model refuses two neighbouring messages of one role
+    model = ""  # the hosted model that it was named after
+    margin = 1.0  # on each text's count
 
     def __init__(self, name: str, count: Callable[[str], int], framing: Framing | None = None) -> None:
         self.name = name
@@ -69,7 +77,7 @@ class Counter:
         size = self._count(text)
         if not hasattr(size, "__index__") or size < 0:
             raise InvalidInput(f"the counter must return a whole number, 0 or more, not {size!r:.40}")
-        return int(size)
+        return int(size) if self.margin == 1 else math.ceil(self.margin * size)
 
     def prefix(self, text: str, tokens: int) -> str:
         """The longest start of `text` that takes at most `tokens`."""

@@ -1,6 +1,6 @@
 """Prices media by type and size, never by the length of its encoding.
 
-The provider is not known here, so each price is the higher of the common ones.
+Where the model is not known, each price is the higher of the common ones.
 """
 
 import base64
@@ -8,22 +8,25 @@ import binascii
 import io
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
+
+if TYPE_CHECKING:
+    from turnbudget.harness.counter import Framing
+
+ImagePrice = Callable[[int, int], int]  # from the width and the height
 
 IMAGES = {"image", "image_url", "input_image", "computer_screenshot", "image_generation_call"}
 AUDIO = {"audio", "input_audio"}
 FILES = {"file", "input_file", "document", "video", "input_video", "media", "item_reference"}
 
-UNKNOWN_SIZE = 1600  # about a full-size image or one dense page
-LOW_DETAIL = 85
+UNSEEN_IMAGE = (1792, 700)  # as many tiles as an image can have, and a full-size image's patches
 AUDIO_BYTES_PER_TOKEN = 250  # 64 kbit/s at 32 tokens a second
 VIDEO_BYTES_PER_TOKEN = 400  # 1 Mbit/s at 300 tokens a second
 TEXT_BYTES_PER_TOKEN = 3
 FILE_BYTES_PER_PAGE = 100_000
-PAGE = 2300  # a PDF page is sent as its text and its picture
 
 _PAYLOAD_KEYS = (
     "data",
@@ -41,19 +44,43 @@ _PAYLOAD_KEYS = (
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
+def tiles(base: int, each: int) -> ImagePrice:
+    def price(width: int, height: int) -> int:
+        scale = min(1, 2048 / max(width, height), 768 / min(width, height))
+        return base + each * math.ceil(width * scale / 512) * math.ceil(height * scale / 512)
+
+    return price
+
+
+def patches(side: int, most: float = math.inf, each: float = 1) -> ImagePrice:
+    return lambda width, height: math.ceil(
+        each * min(most, math.ceil(width / side) * math.ceil(height / side))
+    )
+
+
+def flat(tokens: int) -> ImagePrice:
+    return lambda width, height: tokens
+
+
+def any_models_price(width: int, height: int) -> int:
+    return max(tiles(85, 170)(width, height), patches(28, 4784)(width, height))  # OpenAI's, Anthropic's
+
+
 def is_media(block: Mapping[str, Any]) -> bool:
     kind, source = block.get("type"), block.get("source")
     written = isinstance(source, Mapping) and source.get("type") in ("text", "content")
     return kind in IMAGES or kind in AUDIO or (kind in FILES and not written and "text" not in block)
 
 
-def media_tokens(block: Mapping[str, Any]) -> int:
+def media_tokens(block: Mapping[str, Any], rates: "Framing") -> int:
     found = _flatten(block)
     mime, data = _payload(found)
     if block["type"] in IMAGES or mime.startswith("image/"):
-        return LOW_DETAIL if found.get("detail") == "low" else _image_tokens(data)
+        if found.get("detail") == "low" and rates.low_detail is not None:
+            return rates.low_detail
+        return math.ceil(rates.image(*_image_size(data)))
     if not data:
-        return UNKNOWN_SIZE
+        return rates.unknown_media
     if block["type"] in AUDIO or mime.startswith("audio/"):
         return math.ceil(len(data) / AUDIO_BYTES_PER_TOKEN)
     if block["type"] in ("video", "input_video") or mime.startswith("video/"):
@@ -61,7 +88,7 @@ def media_tokens(block: Mapping[str, Any]) -> int:
     if mime.startswith("text/") or mime.endswith(("json", "xml")):
         return math.ceil(len(data) / TEXT_BYTES_PER_TOKEN)
     pages = len(_PDF_PAGE.findall(data))
-    return pages * PAGE or math.ceil(len(data) / FILE_BYTES_PER_PAGE) * UNKNOWN_SIZE
+    return pages * rates.page if pages else math.ceil(len(data) / FILE_BYTES_PER_PAGE) * rates.unknown_media
 
 
 def _flatten(block: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,13 +116,9 @@ def _payload(found: Mapping[str, Any]) -> tuple[str, bytes]:
         return mime, b""
 
 
-def _image_tokens(data: bytes) -> int:
+def _image_size(data: bytes) -> tuple[int, int]:
     try:
         with Image.open(io.BytesIO(data)) as image:  # reads the header only
-            width, height = image.size
+            return image.size
     except (OSError, ValueError, Image.DecompressionBombError):
-        return UNKNOWN_SIZE
-    scale = min(1, 2048 / max(width, height), 768 / min(width, height))
-    tiles = math.ceil(width * scale / 512) * math.ceil(height * scale / 512)
-    patches = math.ceil(width / 28) * math.ceil(height / 28)
-    return max(85 + 170 * tiles, min(patches, 4784))  # OpenAI's tiles, Anthropic's patches
+        return UNSEEN_IMAGE

@@ -10,7 +10,6 @@ from turnbudget.harness.blocks import CALL_BLOCKS, answers_earlier_call, blocks_
 from turnbudget.harness.blocks import to_json as to_json
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.media import UNKNOWN_SIZE
 from turnbudget.harness.native import PINNED, fields, plain
 
 ROLES = {
@@ -106,7 +105,7 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
         parts.append(Part(role, text, counter.text(text), source))
     hidden += sum(counter.text(str(found[key])) for key in ("refusal", "reasoning_content") if found.get(key))
     if found.get("audio"):
-        media += UNKNOWN_SIZE * counter.framing.media
+        media += counter.framing.unknown_media * counter.framing.media
 
     framing = counter.framing
     overhead = framing.message * max(1, results) + framing.call * len(calls)
@@ -184,5 +183,10 @@ def _digest(found: dict[str, Any]) -> str:
 
 
 def is_pinned(message: Message) -> bool:
-    """A provider's own compaction item is all that is left of the history before it."""
-    return bool(message.fields.get(PINNED)) or message.fields.get("type") == "compaction"
+    """A provider's own compaction counts too, since it is all that is left of the history before it."""
+    found = message.fields
+    if message.hidden and message.role == "assistant":
+        blocks = [found] if message.link == "fragment" else blocks_of(found.get("content"))
+        if any(block.get("type") == "compaction" for block in blocks):
+            return True
+    return bool(found.get(PINNED))

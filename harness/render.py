@@ -3,32 +3,25 @@
 import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from turnbudget.harness.cache_markers import with_markers
 from turnbudget.harness.draft import Draft
 from turnbudget.harness.edits import EditLog
 from turnbudget.harness.items import RECORD, Item
-from turnbudget.harness.messages import Message, digest_of, read_message, read_system
-from turnbudget.harness.native import PINNED, new_message, without_pin
+from turnbudget.harness.messages import digest_of, read_message, read_system
+from turnbudget.harness.models import is_gemini
+from turnbudget.harness.native import PINNED, without_pin
 from turnbudget.harness.records import Record
 from turnbudget.harness.request import Request
-from turnbudget.harness.rewriting import with_texts, without_thinking
+from turnbudget.harness.rewriting import with_texts
+from turnbudget.harness.slots import Slot, new_slot
 from turnbudget.harness.store import SessionState
 from turnbudget.harness.system_text import extended, takes_system_apart
+from turnbudget.harness.thinking import drop_unbound_thinking, keeps_thinking, model_of, with_unbroken_loop
 
 GAP = "[earlier messages omitted]"
-NO_THINKING = "[reasoning omitted]"
 LINES = {"system": "system", "tool": "tools", "record": "records", "note": "notes"}
-
-
-class Slot(NamedTuple):
-    """One message of the rendered request."""
-
-    native: Any
-    message: Message
-    line: str  # its line item in the ledger
-    item_id: str | None = None
-    as_given_at: int | None = None  # its place in the caller's list, if it is sent as given
 
 
 @dataclass(frozen=True)
@@ -52,19 +45,21 @@ class Rendered:
 def render(draft: Draft, state: SessionState) -> Rendered:
     request, log, present = draft.request, draft.log, draft.present
     records = _presented_records(request, log, present)
-    slots = list(_bridged(request, _slots(request, present, records)))
+    slots = list(_bridged(request, _slots(request, with_unbroken_loop(request, present), records)))
 
     head = [item for item in present if item.position[0] < 0]
     sent = (digest_of("".join(item.digest for item in head)), *(slot.message.digest for slot in slots))
     unchanged = next((i for i, (a, b) in enumerate(zip(sent, state.sent, strict=False)) if a != b), None)
     unchanged = min(len(sent), len(state.sent)) if unchanged is None else unchanged
-    unthinking = _drop_unbound_thinking(request, log, slots, state, unchanged)
+    unthinking = drop_unbound_thinking(request, log, slots, state, unchanged)
 
     tools = [item for item in head if item.kind == "tool"]
     tool_tokens = sum(item.tokens for item in tools) + (request.counter.framing.tools if tools else 0)
     system_text, system = _with_rules(request, slots)
     schemas = [request.schemas[item.id] for item in tools]
     size = request.counter.request([slot.message for slot in (*system, *slots)], schemas, tool_tokens)
+    if request.settings.cache_markers:
+        system_text = with_markers(request, schemas, system_text, slots)
 
     lines = collections.Counter(tools=sum(item.tokens for item in tools))
     for slot in (*system, *slots):
@@ -110,7 +105,7 @@ def _with_rules(request: Request, slots: list[Slot]) -> tuple[Any, list[Slot]]:
         native = extended(slots[0].native, rules)
         slots[0] = slots[0]._replace(native=native, message=read_message(native, "m0", request.counter))
     elif rules:
-        slots.insert(0, _new_slot(request, "system", rules, "system"))
+        slots.insert(0, new_slot(request, "system", rules, "system"))
     return system, [Slot(system, read_system(system, request.counter), "system")] if system else []
 
 
@@ -132,9 +127,9 @@ def _slots(request: Request, present: Sequence[Item], records: Sequence[Record])
         if item.position[1] == RECORD:
             if not records_shown:
                 records_shown = True
-                yield _new_slot(request, "user", templates.render(records, ""), "records")
+                yield new_slot(request, "user", templates.render(records, ""), "records")
         elif item.kind == "note":
-            yield _new_slot(request, "user", item.text, "notes")
+            yield new_slot(request, "user", item.text, "notes")
         elif request.templated and request.question and item.id == request.question.id:
             prompt = replace(item.parts[0], text=templates.render(records, item.text))
             yield from _own_slots(request, replace(item, parts=(prompt,)))
@@ -155,62 +150,37 @@ def _own_slots(request: Request, item: Item) -> Iterator[Slot]:
             (old, new.text) for old, new in pairs if (old.text, old.tokens) != (new.text, new.tokens)
         ]:
             native = with_texts(native, changes)
-            yield Slot(native, read_message(native, f"m{index}", request.counter), line, item.id)
+            yield Slot(native, read_message(native, f"m{index}", request.counter), line, item.id, index, True)
         else:
             yield Slot(native, message, line, item.id, index)
 
 
-def _new_slot(request: Request, role: str, text: str, line: str) -> Slot:
-    native = new_message(role, text, like=next(iter(request.given.messages), None))
-    return Slot(native, read_message(native, line, request.counter), line)
-
-
 def _bridged(request: Request, slots: Iterator[Slot]) -> Iterator[Slot]:
     """Marks a gap wherever a cut left an order of roles that a provider refuses."""
-    originals = request.transcript.messages
-    before = inside = None
+    before: Slot | None = None  # system messages aside
     for slot in slots:
         role = slot.message.role
-        if role == "assistant" and before in (None, "assistant") and slot.item_id != inside:
-            item = request.items[slot.item_id or ""]
-            start = item.position[0]
-            earlier = (originals[i].role for i in range(start - 1, -1, -1) if originals[i].role != "system")
-            as_given = next(earlier, None) == before
-            if not as_given and (before is None or item.calls or request.counter.alternates):
-                yield _new_slot(request, "user", GAP, "notes")
-        elif role == before == "user" and request.counter.alternates:
-            yield _new_slot(request, "assistant", "[noted]", "notes")
+        if role != "user" and _needs_user(request, before, slot):
+            yield (before := new_slot(request, "user", GAP, "notes"))
+        elif role == "user" and request.counter.alternates and before and before.message.role == "user":
+            yield new_slot(request, "assistant", "[noted]", "notes")
         yield slot
-        before, inside = before if role == "system" else role, slot.item_id
+        before = before if role == "system" else slot
 
 
-def _drop_unbound_thinking(
-    request: Request, log: EditLog, slots: list[Slot], state: SessionState, unchanged: int
-) -> frozenset[str]:
-    """Removes thinking that was signed behind another prefix than the one it would now follow."""
-    if request.settings.keep_thinking or not any(slot.message.thinking for slot in slots):
-        return frozenset()
-    if state.edited:  # new replies were written behind the last request, so they hold if it does
-        known = max(0, unchanged - 1)
-        intact = unchanged == len(state.sent)
-        expected = state.history[0]
-    else:  # all were written behind the history as given
-        known, expected = 0, 0
-        intact = not (request.rules.text or any(tool_id in log.changes for tool_id in request.tools))
-    stripped = set()
-    for place, slot in enumerate(slots):
-        if place < known:
-            holds = slot.item_id not in state.unthinking
-        else:
-            holds = (
-                intact and slot.item_id is not None and request.items[slot.item_id].position[0] == expected
-            )
-            intact, expected = intact and slot.as_given_at == expected, expected + 1
-        if slot.message.thinking and not holds:
-            native = without_thinking(slot.native, NO_THINKING)
-            slots[place] = slot._replace(
-                native=native, message=read_message(native, slot.line, request.counter)
-            )
-            stripped.add(slot.item_id or "")
-            intact = intact and place < known
-    return frozenset(stripped)
+def _needs_user(request: Request, before: Slot | None, slot: Slot) -> bool:
+    role = before and before.message.role
+    if role == "user" or slot.at is None or (before and before.at == slot.at - 1):
+        return False
+    if role == "tool":
+        # The provider checks signatures from the latest user message on, so that turn must not grow.
+        asked = request.question.position[0] if request.question else -1
+        lost = before is not None and (before.at or 0) < asked < slot.at
+        return lost and ((bool(request.opener) and keeps_thinking(request)) or is_gemini(model_of(request)))
+    originals = request.transcript.messages
+    earlier = (originals[i].role for i in range(slot.at - 1, -1, -1) if originals[i].role != "system")
+    if next(earlier, None) == role:  # as it was given
+        return False
+    if slot.message.role == "system":  # Anthropic takes one only after a user message
+        return takes_system_apart(request)
+    return role is None or bool(request.items[slot.item_id or ""].calls) or request.counter.alternates

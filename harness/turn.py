@@ -35,6 +35,7 @@ class Turn:
         self.entry = entry
         self.held = Spend()  # what the session was charged before the call
         self._record = record  # may block
+        self._reported: dict[str, Any] = {}  # the usage in the provider's own words
         self._open = threading.Lock()
         self._started = time.perf_counter()
 
@@ -42,7 +43,12 @@ class Turn:
         return round(1000 * (time.perf_counter() - self._started), 2)
 
     def saw(self, reply: Any) -> None:
-        self.entry.usage = reported_usage(reply) or self.entry.usage
+        """Takes the usage from a reply, or from an event of its stream. Anthropic's come in two parts."""
+        if found := _usage_fields(reply):
+            if _field(reply, "type") == "message_delta":
+                found = self._reported | {name: value for name, value in found.items() if value is not None}
+            self._reported = found
+            self.entry.usage = _usage(found)
 
     def close(self, error: BaseException | None = None) -> None:
         """Only the first call counts, so a stream may close it both at its end and when it is left."""
@@ -77,12 +83,23 @@ Begin = Callable[[Given], Coroutine[Any, Any, Turn]]
 
 def reported_usage(reply: Any) -> Usage | None:
     """From a LangChain message, or an OpenAI or Anthropic reply as an object or a dict."""
-    for name in ("usage_metadata", "usage"):
-        found = plain(reply.get(name) if isinstance(reply, Mapping) else getattr(reply, name, None))
-        if isinstance(found, dict):
-            break
-    else:
-        return None
+    found = _usage_fields(reply)
+    return _usage(found) if found else None
+
+
+def _field(reply: Any, name: str) -> Any:
+    return reply.get(name) if isinstance(reply, Mapping) else getattr(reply, name, None)
+
+
+def _usage_fields(reply: Any) -> dict[str, Any] | None:
+    kind = str(_field(reply, "type"))
+    if kind == "message_start" or kind.startswith("response."):  # events that hold the whole reply
+        reply = _field(reply, "message") or _field(reply, "response")
+    candidates = (plain(_field(reply, name)) for name in ("usage_metadata", "usage"))
+    return next((found for found in candidates if isinstance(found, dict)), None)
+
+
+def _usage(found: dict[str, Any]) -> Usage:
     details = [
         found.get(key) for key in ("input_token_details", "input_tokens_details", "prompt_tokens_details")
     ]

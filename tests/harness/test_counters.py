@@ -1,14 +1,17 @@
 import base64
 import copy
+import io
 import random
 
 import pytest
 import tiktoken
+from PIL import Image
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from support import FORMATS, TRIMMERS, build, dialogue, needs_shared, recorded_runs, roles, text_of, tool_loop
 from turnbudget import InvalidInput, Record
+from turnbudget.harness.counters import Counting
 from turnbudget.harness.estimate import estimate_tokens
 
 openai = FORMATS["openai"]
@@ -136,3 +139,70 @@ def test_a_tokenizer_without_a_template_by_name_object_or_backend():
     for counter in ("google/flan-t5-small", tokenizer, truncating):
         entry = build(messages, 999, counter=counter).ledger
         assert (entry.tokens, entry.exact) == (real, True)
+
+
+def picture(width, height, detail="auto"):
+    Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return [openai.user([{"type": "image_url", "image_url": {"url": url, "detail": detail}}])]
+
+
+@pytest.mark.parametrize(
+    ("counter", "size", "price"),
+    [
+        ("gpt-4o", (1024, 1024), 85 + 4 * 170),
+        ("gpt-4o", (2048, 4096), 85 + 6 * 170),
+        ("gpt-4o-mini", (1024, 1024), 2833 + 4 * 5667),
+        ("gpt-4o-mini", (1024, 1024, "low"), 2833),
+        ("gpt-5", (1024, 1024), 70 + 4 * 140),
+        ("o3", (1024, 1024), 75 + 4 * 150),
+        ("gpt-4.1-mini", (1024, 1024), 1659),
+        ("gpt-5.6", (4096, 4096), 128 * 128),
+        ("claude-sonnet-4-20250514", (2000, 2000), 1568),
+        ("us.anthropic.claude-opus-4-7", (2000, 2000), 4784),
+        ("anthropic/claude-opus-5.5", (280, 280, "low"), 100),
+        ("gemini-3-pro", (64, 64), 1120),
+        (Counting("gemini-3-pro", image=560), (64, 64), 560),
+        (Counting(image=lambda width, height: width * height // 750), (300, 100), 40),
+        (Counting("gpt-4o", low_detail=9), (64, 64, "low"), 9),
+    ],
+)
+def test_an_image_costs_what_the_named_model_charges(counter, size, price):
+    assert build(picture(*size), 99_999, counter=counter).ledger.tokens_after["media"] == price
+
+
+def test_each_of_a_counters_numbers_can_be_replaced(chat):
+    pdf = "data:application/pdf;base64," + base64.b64encode(b"/Type /Page " * 2).decode()
+    files = [{"type": "file", "file": {"file_data": pdf}}, {"type": "file", "file": {"file_id": "f"}}]
+    messages, tools = [chat.user(files), *chat.step("ok")], [{"name": "lookup"}]
+    numbers = {"request": 1, "message": 3, "call": 1, "tool": 1, "tools": 1, "page": 2, "unknown_media": 1}
+    zero = dict.fromkeys(numbers, 0)
+
+    def size(**replaced):
+        counter = Counting("claude-sonnet-4-5", **{"margin": 1, **zero, **replaced})
+        return build(messages, 9999, counter=counter, tools=tools).ledger.tokens
+
+    assert {name: size(**{name: 1}) - size() for name in numbers} == numbers
+    assert size(margin=2) == 2 * size()
+
+
+def test_replaced_numbers_show_in_the_ledger_and_leave_other_builders_alone():
+    counters = ("claude-opus-4-8", Counting("claude-opus-4-8", tools=290), "claude-opus-4-8")
+    before, own, after = (
+        build(tool_loop(openai, 1), 999, counter=c, tools=[{"name": "a"}]).ledger for c in counters
+    )
+    assert before.tokens == after.tokens == own.tokens + 410 - 290
+    assert own.counter == "estimate:claude-opus-4-8 tools=290"
+
+
+@pytest.mark.parametrize(
+    "numbers", [{"margin": 0}, {"margin": float("nan")}, {"tools": -1}, {"image": "big"}]
+)
+def test_a_number_that_makes_no_sense_is_refused(numbers):
+    with pytest.raises(InvalidInput, match=f"{next(iter(numbers))} must be"):
+        Counting(**numbers)
+
+
+def test_an_exact_count_takes_no_margin(chat_tokenizer):
+    with pytest.raises(InvalidInput, match="margin cannot be replaced"):
+        build([openai.user("Hi.")], 99, counter=Counting(chat_tokenizer, margin=1.1))

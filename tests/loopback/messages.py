@@ -30,7 +30,9 @@ def check(body):
     require(not any("pinned" in tool for tool in body.get("tools") or ()), "tool: unknown keys ['pinned']")
     for index, message in enumerate(body["messages"]):
         only_keys(message, "role content", f"message {index}")
-        require(message["role"] in ("user", "assistant"), f"message {index}: unexpected role")
+        after_user = index and body["messages"][index - 1]["role"] != "assistant"
+        roles = ["user", "assistant", *["system"] * bool(after_user)]
+        require(message["role"] in roles, f"message {index}: unexpected role")
         require(message.get("content"), f"message {index}: content must not be empty")
     turns = _turns(body["messages"])
     require(turns[0][0] == "user", "the first message must be a user message")
@@ -40,7 +42,7 @@ def check(body):
     _check_pairs(turns)
     _check_markers(body)
     _check_thinking(body, turns)
-    require(turns[-1][0] == "user" or UNBOUND_MODELS.search(body["model"]), "this model has no prefill")
+    require(turns[-1][0] != "assistant" or UNBOUND_MODELS.search(body["model"]), "this model has no prefill")
 
 
 def _turns(messages):
@@ -62,8 +64,13 @@ def _every_block(body):
 
 
 def _check_pairs(turns):
-    waiting = []
-    for _, blocks in turns:
+    waiting, running = [], set()
+    for role, blocks in turns:
+        if role == "assistant":  # the result of a server's tool may come a reply later
+            answered = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+            started = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+            require(running <= answered <= running | started, "a server tool's call and result must pair")
+            running = started - answered
         results = [block for block in blocks if block["type"] == "tool_result"]
         answered = sorted(block["tool_use_id"] for block in results)
         require(set(answered) <= set(waiting), "a result without its call")
@@ -96,13 +103,14 @@ def _check_thinking(body, turns):
                     holds = prefix == _prefix(body, turns[:index]) and before in (None, earlier)
                     require(holds, "a thinking block's signature is bound to a different conversation")
                 before = seal(block["signature"])
-    if manual and _has(turns[-1], "tool_result"):
-        asked = max(i for i, turn in enumerate(turns) if turn[0] == "user" and not _has(turn, "tool_result"))
+    # A turn begins at a user's block that is not a result.
+    asked = max(
+        index
+        for index, (role, blocks) in enumerate(turns)
+        if role == "user" and any(block["type"] != "tool_result" for block in blocks)
+    )
+    if manual and turns[asked + 2 :]:
         require(turns[asked + 1][1][0]["type"] in THINKING, "the open turn must start with a thinking block")
-
-
-def _has(turn, kind):
-    return any(block["type"] == kind for block in turn[1])
 
 
 def _prefix(body, turns):

@@ -1,0 +1,201 @@
+"""Puts the builder into a copy of an OpenAI or Anthropic client. The two SDKs are built alike.
+
+Every method, helper and tool runner of theirs ends in the client's `request`. Fitting the body
+there leaves no way around the budget, and the caller still gets the SDK's own objects back.
+"""
+
+import copy
+import functools
+import inspect
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from turnbudget.harness import sending
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.request import Given, take_options
+from turnbudget.harness.turn import Begin, Built, Turn
+from turnbudget.integrations._replies import Reply
+
+OPTIONS = "turnbudget"  # the key in `extra_body` under which a call's options reach `request`
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Api:
+    path: str
+    read: Callable[[Body], Given]
+    write: Callable[[Body, Built], Body]
+    usage_request: Body | None = None  # what a stream must ask for in order to be told its usage
+    late_refusal: Callable[..., Exception] | None = None  # where a stream's first events may refuse it
+
+
+@dataclass(frozen=True)
+class Sdk:
+    apis: Sequence[Api]
+    resources: Sequence[str]  # those whose methods take the builder's options as arguments
+    omitted: tuple[type, ...]  # the types of the values that stand for "not given"
+    adapt: Callable[[Any], None] = lambda client: None  # what else a fresh copy needs
+
+
+def budgeted(client: Any, sdk: Sdk, begin: Begin, options: Mapping[str, Any]) -> Any:
+    kind = type(client)
+    if not (hasattr(kind, "request") and hasattr(kind, "copy")):
+        raise InvalidInput(f"cannot wrap a {kind.__name__}; wrap the client that it belongs to")
+
+    def copied(source: Any, **changes: Any) -> Any:
+        fresh = kind.copy(source, **changes)
+        fresh.request = _budgeted_request(fresh.request, sdk, begin, options)
+        fresh.copy = fresh.with_options = functools.partial(copied, fresh)
+        for path in sdk.resources:
+            for name in ("create", "parse", "stream", "tool_runner"):
+                with suppress(AttributeError):  # the clouds' clients lack some
+                    resource = operator.attrgetter(path)(fresh)
+                    setattr(resource, name, _taking_options(getattr(resource, name)))
+        sdk.adapt(fresh)
+        return fresh
+
+    return copied(client)
+
+
+def _taking_options(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if own := take_options(kwargs, {}):
+            extra = kwargs.get("extra_body") or {}
+            kwargs["extra_body"] = {**extra, OPTIONS: {**extra.get(OPTIONS, {}), **own}}
+        return method(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return functools.wraps(method)(call_async if inspect.iscoroutinefunction(method) else call)
+
+
+def _budgeted_request(
+    request: Callable[..., Any], sdk: Sdk, begin: Begin, defaults: Mapping[str, Any]
+) -> Callable[..., Any]:
+    def exchange_for(options: Any, stream: bool) -> "_Exchange | None":
+        path = urlsplit(str(options.url)).path.strip("/") if options.method.lower() == "post" else ""
+        api = next((api for api in sdk.apis if f"/{path}".endswith(api.path)), None)
+        return _Exchange(api, options, stream, sdk.omitted, defaults) if api else None
+
+    def send(cast_to: Any, options: Any, **how: Any) -> Any:
+        if not (exchange := exchange_for(options, how.get("stream", False))):
+            return request(cast_to, options, **how)
+
+        def call(turn: Turn) -> Reply:
+            reply = exchange.reply(turn, request(cast_to, exchange.options(turn), **how))
+            if exchange.late_refusal:
+                reply.read_ahead(exchange.late_refusal)
+            return reply
+
+        _, reply = sending.send_sync(begin, exchange.given, call)
+        return reply.watched()
+
+    async def send_async(cast_to: Any, options: Any, **how: Any) -> Any:
+        if not (exchange := exchange_for(options, how.get("stream", False))):
+            return await request(cast_to, options, **how)
+
+        async def call(turn: Turn) -> Reply:
+            reply = exchange.reply(turn, await request(cast_to, exchange.options(turn), **how))
+            if exchange.late_refusal:
+                await reply.read_ahead_async(exchange.late_refusal)
+            return reply
+
+        _, reply = await sending.send(begin, exchange.given, call)
+        return await reply.watched_async()
+
+    return send_async if inspect.iscoroutinefunction(inspect.unwrap(request)) else send
+
+
+class _Exchange:
+    """One call of a chat API, which is sent again if the provider finds it too long."""
+
+    def __init__(
+        self, api: Api, options: Any, stream: bool, omitted: tuple[type, ...], defaults: Mapping[str, Any]
+    ) -> None:
+        self._api, self._options, self._stream = api, options, stream
+        if not isinstance(options.json_data, Mapping):
+            raise InvalidInput(f"to be fitted, a request to {api.path} needs a dict as its body")
+        body = {**options.json_data, **(options.extra_json or {})}
+        own = dict(body.pop(OPTIONS, None) or {})
+        chosen = take_options(own, defaults)
+        if own:
+            raise InvalidInput(f"extra_body[{OPTIONS!r}] has unknown options: {', '.join(map(str, own))}")
+        try:
+            self._body: Body = _settled(body, omitted)
+        except RecursionError:
+            raise InvalidInput("the request is nested too deeply, or contains itself") from None
+        self.given = replace(api.read(self._body), model=self._body.get("model"), **chosen)
+        # Whoever asks for the raw response gets the provider's bytes, as and when they come.
+        raw = any(name.lower() == "x-stainless-raw-response" for name in options.headers or ())
+        events = stream and not raw
+        asks = events and api.usage_request and self._body.keys().isdisjoint(api.usage_request)
+        self._added = api.usage_request if asks else None
+        self.late_refusal = api.late_refusal if events and not self._body.get("background") else None
+
+    def options(self, turn: Turn) -> Any:
+        _warn_of_a_long_reply(self._body, turn)
+        options = copy.copy(self._options)
+        options.json_data = self._api.write(self._body, turn.built) | (self._added or {})
+        options.extra_json = None
+        if callable(parse := options.post_parser):  # it may refuse a reply that has been paid for
+
+            def seen_and_parsed(reply: Any) -> Any:
+                turn.saw(reply)
+                return parse(reply)
+
+            options.post_parser = seen_and_parsed
+        return options
+
+    def reply(self, turn: Turn, result: Any) -> Reply:
+        return Reply(turn, result, events=self._stream, hide_usage=bool(self._added))
+
+
+def _settled(value: Any, omitted: tuple[type, ...]) -> Any:
+    """Without what was not given, and with generators run, since a request may be sent twice."""
+    if type(value) is str:
+        return value
+    if isinstance(value, Mapping):
+        return {key: _settled(v, omitted) for key, v in value.items() if not isinstance(v, omitted)}
+    if isinstance(value, Sequence | Iterator | ValuesView) and not isinstance(value, str | bytes):
+        return value if hasattr(value, "read") else [_settled(child, omitted) for child in value]
+    return value
+
+
+def _warn_of_a_long_reply(body: Body, turn: Turn) -> None:
+    reserve = turn.entry.tokens_after["reserve"]
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
+        longest = body.get(name)
+        if reserve and isinstance(longest, int) and turn.entry.tokens - reserve + longest > turn.entry.budget:
+            warnings.warn(
+                f"{name} is {longest:,} but the reserve is {reserve:,}: a long reply would pass the budget",
+                stacklevel=1,
+            )
+
+
+def with_tools(body: Body, built: Built, key: str = "tools") -> Body:
+    """Providers refuse an empty list of tools, and a choice among none."""
+    if not body.get(key):
+        return body
+    if built.tools:
+        return {**body, key: built.tools}
+    about_tools = (key, "tool_choice", "function_call", "parallel_tool_calls")
+    return {name: value for name, value in body.items() if name not in about_tools}
+
+
+def held_by_server(name: str) -> Given:
+    """A request whose history cannot be read. It fails within its turn, so the ledger shows it."""
+
+    def history() -> Iterator[Any]:
+        raise InvalidInput(
+            f"with {name}, the provider holds history that cannot be counted or fitted; "
+            "send the whole history instead, or make this call with the unwrapped client"
+        )
+        yield
+
+    return Given(history())  # type: ignore[arg-type]

@@ -1,0 +1,54 @@
+"""What `ContextBuilder.wrap` does with an `anthropic` client: Messages are fitted, beta or not."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import anthropic
+
+from turnbudget.harness.client_request import ClientRequest
+from turnbudget.harness.request import Given
+from turnbudget.harness.turn import Begin, Built
+from turnbudget.integrations._client import Api, Body, Sdk, budgeted, held_by_server, with_tools
+
+__all__ = ["wrap_client"]
+
+
+def _read(body: Body) -> Given:
+    if body.get("thread"):
+        return held_by_server("a thread")
+    return ClientRequest(
+        body.get("messages", ()),
+        tools=body.get("tools") or None,
+        system=body.get("system") or "",  # never None: system text goes beside the messages here
+        reply_schema=(body.get("output_config") or {}).get("format") or body.get("output_format") or None,
+        tool_choice=body.get("tool_choice"),
+        manual_thinking=(body.get("thinking") or {}).get("type") == "enabled",
+        takes_markers=True,
+        marker=body.get("cache_control"),
+    )
+
+
+def _write(body: Body, built: Built) -> Body:
+    fitted = {**with_tools(body, built), "messages": built.messages}
+    return {**fitted, "system": built.system} if built.system else fitted
+
+
+def _send_whole_histories(client: Any) -> None:
+    """Unless told otherwise, the tool runner leaves its history with the server."""
+    runner = getattr(client.beta.messages, "tool_runner", None)
+    if runner and "thread" in inspect.signature(runner).parameters:
+        client.beta.messages.tool_runner = functools.partial(runner, thread=False)
+
+
+_SDK = Sdk(
+    apis=(Api("/v1/messages", _read, _write),),
+    resources=("messages", "beta.messages"),
+    omitted=(anthropic.Omit, anthropic.NotGiven),
+    adapt=_send_whole_histories,
+)
+
+
+def wrap_client(client: Any, begin: Begin, options: Mapping[str, Any]) -> Any:
+    return budgeted(client, _SDK, begin, options)

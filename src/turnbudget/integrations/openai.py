@@ -1,0 +1,70 @@
+"""What `ContextBuilder.wrap` does with an `openai` client: Chat Completions and Responses are fitted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import openai
+
+from turnbudget.harness.client_request import ClientRequest
+from turnbudget.harness.models import is_claude
+from turnbudget.harness.request import Given
+from turnbudget.harness.turn import Begin, Built
+from turnbudget.integrations._client import Api, Body, Sdk, budgeted, held_by_server, with_tools
+
+__all__ = ["wrap_client"]
+
+
+def _tools_key(body: Body) -> str:
+    return "functions" if body.get("functions") and not body.get("tools") else "tools"
+
+
+def _read_chat(body: Body) -> Given:
+    return ClientRequest(
+        body.get("messages", ()),
+        tools=body.get(_tools_key(body)) or None,
+        reply_schema=body.get("response_format") or None,
+        tool_choice=body.get("tool_choice") or body.get("function_call"),
+        takes_markers=is_claude(body.get("model")),  # gateways pass them on
+    )
+
+
+def _write_chat(body: Body, built: Built) -> Body:
+    return {**with_tools(body, built, _tools_key(body)), "messages": built.messages}
+
+
+def _items(body: Body) -> Any:
+    given = body.get("input", ())
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _read_responses(body: Body) -> Given:
+    for name in ("previous_response_id", "conversation"):
+        if body.get(name):
+            return held_by_server(name)
+    return ClientRequest(
+        _items(body),
+        tools=body.get("tools") or None,
+        system=body.get("instructions") or None,
+        reply_schema=(body.get("text") or {}).get("format") or None,
+        tool_choice=body.get("tool_choice"),
+    )
+
+
+def _write_responses(body: Body, built: Built) -> Body:
+    as_given = isinstance(body.get("input"), str) and built.messages == _items(body)
+    fitted = {**with_tools(body, built), "input": body["input"] if as_given else built.messages}
+    return {**fitted, "instructions": built.system} if built.system else fitted
+
+
+_SDK = Sdk(
+    apis=(
+        Api("/chat/completions", _read_chat, _write_chat, {"stream_options": {"include_usage": True}}),
+        Api("/responses", _read_responses, _write_responses, late_refusal=openai.APIError),
+    ),
+    resources=("chat.completions", "responses"),
+    omitted=(openai.Omit, openai.NotGiven),
+)
+
+
+def wrap_client(client: Any, begin: Begin, options: Mapping[str, Any]) -> Any:
+    return budgeted(client, _SDK, begin, options)
