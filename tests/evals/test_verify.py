@@ -1,5 +1,6 @@
 import asyncio
 import json
+from datetime import datetime, timedelta, timezone
 from functools import reduce
 from operator import getitem
 
@@ -28,6 +29,12 @@ def put(data, path, value):
 
 
 def test_an_untouched_report_has_no_differences(data):
+    assert found_in(data) == []
+
+
+def test_the_start_may_be_written_in_another_zone(data):
+    india = timezone(timedelta(hours=5, minutes=30))
+    put(data, "run.started", datetime.fromisoformat(data["run"]["started"]).astimezone(india).isoformat())
     assert found_in(data) == []
 
 
