@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from turnbudget.playbook.entry import Entry, Tally
 
-READINGS_KEPT = 100  # for each entry; a copy older than these is taken for the newest
+READINGS_KEPT = 21  # for each entry, and few because every new session reads them
 
 Counts = tuple[int, int, int]  # used, helped, harmed
 
@@ -54,8 +54,8 @@ class Account(NamedTuple):
 
 def with_fold(readings: Sequence[Reading], fold: Folded, change: str) -> list[Reading]:
     known = any(each.mark == fold.before.mark for each in readings)
-    new = [fold.after] if known else [fold.before, fold.after]
-    return [*readings, *(each._replace(change=change) for each in new)][-READINGS_KEPT:]
+    before = [] if known else [fold.before]  # true even if the change is cancelled
+    return [*readings, *before, fold.after._replace(change=change)][-READINGS_KEPT:]
 
 
 def _mark(entry: Entry) -> str:

@@ -82,6 +82,14 @@ def test_a_curation_that_is_thrown_away_loses_no_count(pair):
     assert one.counts() == {"a": 1, "b": 1}
 
 
+def test_a_copy_may_be_twenty_curations_behind(sqlite, tmp_path):
+    one, two = (Machine(tmp_path / name, sqlite.url, RULES[:1]) for name in ("one", "two"))
+    for _ in range(20):
+        one.turn()
+        one.run("curate", "--apply")
+    assert one.counts() == two.counts() == {"a": 20}
+
+
 def test_counts_edited_by_hand_stand(pair):
     one, _ = pair
     one.turn()
