@@ -11,18 +11,21 @@ from openai import OpenAI
 
 from turnbudget import ContextBuilder
 
-MODEL, BUDGET = "HuggingFaceTB/SmolLM2-135M-Instruct", 200
+MODEL, BUDGET, REPLY = "HuggingFaceTB/SmolLM2-135M-Instruct", 180, 12
 URL = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/v1"
 
 entries = []
-builder = ContextBuilder(BUDGET, "auto", counter=MODEL, reserve=12, on_turn=entries.append)
+builder = ContextBuilder(BUDGET, "auto", counter=MODEL, reserve=REPLY, on_turn=entries.append)
 client = builder.wrap(OpenAI(base_url=URL, api_key="none"), session="depot")
 
-history = [{"role": "system", "content": "You keep the log of a depot. Answer briefly."}]
-for day in range(1, 21):
-    deliveries = (f"Van {van} brought {day * 7 + van} crates to bay {van + day % 4}." for van in range(1, 6))
-    history.append({"role": "user", "content": f"Day {day}. {' '.join(deliveries)} Which day is it?"})
-    request = {"model": MODEL, "messages": history, "max_tokens": 12, "temperature": 0}
+history = [{"role": "user", "content": "Keep the log of our depot, and answer briefly."}]
+for day in range(1, 7):
+    for van in range(1, 16):
+        history.append(
+            {"role": "user", "content": f"On day {day}, van {van} brought {day * 7 + van} crates."}
+        )
+    history.append({"role": "user", "content": "How many crates did the last van bring?"})
+    request = {"model": MODEL, "messages": history, "max_tokens": REPLY, "temperature": 0}
     if day % 2:
         answer = client.chat.completions.create(**request).choices[0].message.content
     else:
@@ -31,5 +34,5 @@ for day in range(1, 21):
     history.append({"role": "assistant", "content": answer})
 
     entry = entries[-1]
-    whole, sent = (sum(lines.values()) - 12 for lines in (entry.tokens_before, entry.tokens_after))
+    whole, sent = (sum(lines.values()) - REPLY for lines in (entry.tokens_before, entry.tokens_after))
     print(f"{whole:5} -> {sent} tokens, the server counted {entry.usage.input_tokens}: {answer!r}")
