@@ -21,7 +21,7 @@ def _script(messages):
     """What the user says, what the model replies, and the results of each call in their order."""
     prompts, replies, results, calls = [], [], collections.defaultdict(list), {}
     for message in messages:
-        answers = [(b["tool_use_id"], text_of(b | {"role": "tool"})) for b in blocks(message, "tool_result")]
+        answers = [(b["tool_use_id"], _result_text(b)) for b in blocks(message, "tool_result")]
         if message["role"] == "tool":
             answers = [(message["tool_call_id"], text_of(message))]
         if message["role"] == "assistant":
@@ -37,6 +37,11 @@ def _script(messages):
             replies += [Reply("OK.")] * bool(replies and replies[-1].calls)  # only an answer ends a run
             prompts.append(text_of(message))
     return prompts, replies, results
+
+
+def _result_text(block):
+    """A result with no text, such as a reference to a tool, is played as its JSON."""
+    return text_of(block) or json.dumps(block["content"])
 
 
 def _tools(run, replies, results):
