@@ -46,7 +46,7 @@ def agent_for(request, server):
 @pytest.mark.parametrize(("framework", "api"), PAIRS)
 @in_loop
 async def test_requests_fit_while_the_stored_history_stays_whole(framework, api, stream, server):
-    fitter, entries = watched(330, "auto", cache_markers=api == "anthropic")
+    fitter, entries = watched(330, "auto", cache_markers=True)
     server.script, server.cached = [*lookups(6, "Hm." if api != "chat" else None), "All done."], 7
     agent = FRAMEWORKS[framework](fitter, server, api, [LOOKUP])
     assert await agent.say("Migrate the shop.", stream=stream, tenant="acme") == "All done."

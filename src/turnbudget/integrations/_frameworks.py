@@ -60,10 +60,3 @@ def parameters_of(tool: "BaseTool") -> dict[str, Any]:
 def tool_config(options: Mapping[str, Any]) -> Any:
     """Runs one of the builder's tools in a turn's session, and as no LangChain run of its own."""
     return {"configurable": {"session_id": options["session"], "tenant": options["tenant"]}, "callbacks": []}
-
-
-def text_of(content: Any) -> str:
-    """The text of a string or of blocks, which the builder may have made of it to hold a cache marker."""
-    if not isinstance(content, list):
-        return content or ""
-    return "\n".join(block["text"] for block in content if block.get("type") == "text")

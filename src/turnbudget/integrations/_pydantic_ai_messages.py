@@ -8,7 +8,6 @@ from typing import Any
 from pydantic_ai import messages as ai
 
 from turnbudget.harness.native import PINNED
-from turnbudget.integrations._frameworks import text_of
 
 Block = dict[str, Any]
 PLACE = "place"  # an edited copy keeps this key, and so leads back to its original
@@ -48,16 +47,13 @@ class Mirror:
 
     def _edited(self, built: Block) -> Any:
         source, before = self._sources[built[PLACE]][1], self.messages[built[PLACE]]["content"]
-        after, text = built["content"], text_of(built["content"])
+        after, text = built["content"], _text(built["content"])
         if after is before:
             return source
         if isinstance(source, ai.ModelResponse):
             return _edited_response(source, before, after)
-        if isinstance(source, ai.ToolReturnPart):  # a rewritten result loses its media too
-            same = text == text_of(before) and isinstance(after, list) and len(after) == len(before)
-            return source if same else _plain_result(source, text)
-        if text == text_of(before):
-            return source
+        if isinstance(source, ai.ToolReturnPart):  # as plain text, with no media and of no special kind
+            return ai.ToolReturnPart(source.tool_name, text, source.tool_call_id, outcome=source.outcome)
         if built["role"] == "system":  # with the playbook's rules
             return ai.SystemPromptPart(text)
         given = source.content if isinstance(source, ai.UserPromptPart) else ""
@@ -138,10 +134,10 @@ def _is_bound(part: Any, response: ai.ModelResponse) -> bool:
 
 
 def _edited_response(response: ai.ModelResponse, before: list[Block], after: Any) -> ai.ModelResponse:
-    parts, text = list(response.parts), text_of(after)
+    parts, text = list(response.parts), _text(after)
     if isinstance(after, str) or not any(block.get("type") in BOUND for block in after):
         parts = [part for part in parts if not _is_bound(part, response)]
-    if text != text_of(before):
+    if text != _text(before):
         first = next((part for part in parts if isinstance(part, ai.TextPart)), None)
         written = replace(first, content=text, citations=None) if first else ai.TextPart(text)
         parts = [written if p is first else p for p in parts if p is first or not isinstance(p, ai.TextPart)]
@@ -149,13 +145,14 @@ def _edited_response(response: ai.ModelResponse, before: list[Block], after: Any
     return response if parts == list(response.parts) else replace(response, parts=parts)
 
 
-def _plain_result(part: ai.ToolReturnPart, text: str) -> ai.ToolReturnPart:
-    """Of no special kind, since such a result's content must keep its shape."""
-    return ai.ToolReturnPart(part.tool_name, text, part.tool_call_id, outcome=part.outcome)
+def _text(content: str | list[Block]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content if block.get("type") == "text")
 
 
 def _added(message: Block) -> ai.ModelMessage:
-    text = text_of(message["content"])
+    text = _text(message["content"])
     if message["role"] == "assistant":
         return ai.ModelResponse([ai.TextPart(text)])
     kind = ai.SystemPromptPart if message["role"] == "system" else ai.UserPromptPart

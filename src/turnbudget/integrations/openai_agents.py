@@ -8,6 +8,7 @@ from typing import Any
 
 from turnbudget.harness import sending
 from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.client_request import ClientRequest
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.native import PINNED
 from turnbudget.harness.request import Given
@@ -96,7 +97,7 @@ class BudgetModel(Model):
         schemas = [_schema(tool, pinned=tool.name in own) for tool in counted]
         transfers = [_function(h.tool_name, h.tool_description, h.input_json_schema, True) for h in handoffs]
         reply = output_schema.json_schema() if output_schema and not output_schema.is_plain_text() else None
-        given = Given(
+        given = ClientRequest(  # which takes no cache markers
             [{"role": "user", "content": input}] if isinstance(input, str) else input,
             tools=[*schemas, *transfers],
             system=system_instructions or "",
@@ -109,7 +110,7 @@ class BudgetModel(Model):
         def call(turn: Turn) -> Any:
             left_out = set(map(id, _frameworks.unselected(counted, schemas, turn.built)))
             return method(
-                system_instructions=_frameworks.text_of(turn.built.system) or system_instructions,
+                system_instructions=turn.built.system or system_instructions,
                 input=turn.built.messages,
                 model_settings=model_settings,
                 tools=[tool for tool in tools if id(tool) not in left_out],

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from turnbudget.harness import sending
 from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.client_request import ClientRequest
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger import Usage
 from turnbudget.harness.native import PINNED
@@ -145,7 +146,7 @@ class _FittingModel(WrapperModel):
         schemas = [_schema(tool, tool.name in forced or _is_needed(tool, resolved)) for tool in tools]
         instructions = InstructionPart.join(resolved.instruction_parts or []) or ""
         mirror = Mirror(messages)
-        given = Given(
+        given = ClientRequest(  # which takes no cache markers
             mirror.messages,
             tools=[*schemas, *_reply_schemas(resolved)],
             system=instructions or None,
@@ -157,7 +158,7 @@ class _FittingModel(WrapperModel):
         def fitted(turn: Turn) -> Arguments:
             left_out = {tool.name for tool in _frameworks.unselected(tools, schemas, turn.built)}
             sent = replace(asked, function_tools=[t for t in asked.function_tools if t.name not in left_out])
-            if rules := _frameworks.text_of(turn.built.system).removeprefix(instructions).strip():
+            if rules := (turn.built.system or "").removeprefix(instructions).strip():
                 sent = replace(sent, instruction_parts=_with_rules(asked.instruction_parts or [], rules))
             return mirror.restored(turn.built.messages), settings, sent
 
