@@ -64,7 +64,7 @@ def is_signed_thinking(block: Mapping[str, Any]) -> bool:
     if not isinstance(inner, Mapping):
         return False
     if inner.get("type") == "reasoning":  # LangChain's standard block keeps the signature aside
-        return "signature" in (inner.get("extras") or ())
+        return isinstance(extras := inner.get("extras"), Mapping) and "signature" in extras
     return inner.get("type") in ("thinking", "redacted_thinking")
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import functools
-import inspect
 import os
 import threading
 import warnings
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from turnbudget.harness.blocking import run_blocking
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.counters import counter_loader
-from turnbudget.harness.delegation import Brief, Subtask, opening
+from turnbudget.harness.delegation import Brief, Subtask
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger import LedgerEntry, Spend
 from turnbudget.harness.ledger_log import LedgerWriter
@@ -201,20 +200,10 @@ class ContextBuilder:
         `work` may be sync or async. It makes its model calls through the builder that it is given.
         """
         _require("brief", brief, "a Brief", isinstance(brief, Brief))
-        subtask, child = (
-            Subtask(self._pipeline, _key(session, tenant), budget, result_tokens),
-            copy.copy(self),
-        )
-        child._pipeline, failure = subtask.pipeline, None
-        try:
-            result = await asyncio.to_thread(work, child, opening(brief, result_tokens))
-            result = await result if inspect.isawaitable(result) else result
-            return await asyncio.to_thread(subtask.condensed, result)
-        except BaseException as error:
-            failure = error
-            raise
-        finally:
-            await asyncio.shield(asyncio.to_thread(subtask.close, failure))
+        subtask = Subtask(self._pipeline, _key(session, tenant), budget, result_tokens)
+        child = copy.copy(self)
+        child._pipeline = subtask.pipeline
+        return await subtask.run(brief, functools.partial(work, child))
 
     def delegate_sync(
         self, brief: Brief, work: Work, *, budget: int, result_tokens: int, session: str, tenant: Name = None

@@ -1,8 +1,12 @@
 """Gives a subtask a clean window, and lets only its capped result back into the parent's."""
 
+import asyncio
 import contextlib
+import contextvars
+import inspect
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,7 +37,7 @@ class Brief:
             raise InvalidInput("a brief's tools must be a list, which may be empty")
 
 
-def opening(brief: Brief, cap: int) -> list[dict[str, Any]]:
+def _opening(brief: Brief, cap: int) -> list[dict[str, Any]]:
     def name(tool: Any) -> str:
         schema = convert_to_openai_tool(tool)
         return str(schema.get("function", schema).get("name") or schema["type"])
@@ -65,7 +69,22 @@ class Subtask:
             fixed_key=self._own,
         )
 
-    def condensed(self, result: Any) -> str:
+    async def run(self, brief: Brief, work: Callable[[list[dict[str, Any]]], Any]) -> str:
+        # A thread of its own: blocking subtasks would take all of the pool that their turns need.
+        thread, failure = ThreadPoolExecutor(1, "turnbudget-subtask"), None
+        try:
+            started = thread.submit(contextvars.copy_context().run, work, _opening(brief, self._cap))
+            result = await asyncio.wrap_future(started)
+            result = await result if inspect.isawaitable(result) else result
+            return await asyncio.to_thread(self._condensed, result)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.to_thread(self._close, failure))
+
+    def _condensed(self, result: Any) -> str:
         counter = self._parent.counter()
         text = result if isinstance(result, str) else _text(result, counter)
         whole, kept = counter.text(text), text
@@ -77,7 +96,7 @@ class Subtask:
         self._sizes = (counter.text(kept), max(0, whole - counter.text(kept)))
         return kept
 
-    def close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None) -> None:
         spent, (size, cut) = sum(self._spends, Spend()), self._sizes
         self._parent.write(
             LedgerEntry(

@@ -19,7 +19,7 @@ MAX_BYTES = 256 * MEBIBYTE
 
 FilePath = str | os.PathLike[str]
 
-_GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b"
 # Some of these decode without an error, and "save it as UTF-8" would be no help with the others.
 _NOT_TEXT = {
     rb"\x1f\x8b": "gzipped twice",
@@ -53,7 +53,7 @@ def read_text(path: FilePath, limit: int = MAX_BYTES) -> str:
             data = _up_to(limit, file, f"{name}: it is")
     except OSError as error:
         raise InvalidInput(f"{name}: {error.strerror or error}") from None
-    if data.startswith(_GZIP):
+    if data.startswith(GZIP):
         try:
             data = _up_to(limit, gzip.GzipFile(fileobj=io.BytesIO(data)), f"{name}: gunzipped, it is")
         except (OSError, EOFError, zlib.error) as error:

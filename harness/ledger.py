@@ -33,6 +33,7 @@ class AuxiliaryCall(BaseModel):
     purpose: str
     model: str | None = None
     usage: Usage | None = None
+    estimated: bool = False  # the model reported no usage, so this is our count
     duration_ms: float = 0
     error: str | None = None
 

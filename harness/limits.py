@@ -74,8 +74,8 @@ class Meter:
 
     def hold(self, key: SessionKey, turn: Turn) -> None:
         if self.limits:
-            for call in turn.entry.auxiliary:
-                self._need_prices(call.model)
+            for model, _ in _auxiliary(turn.entry):
+                self._need_prices(model)
             asked = self.spend(turn.entry, sent=True)
             total = self.store.charge(self.payer or key, asked + -turn.held)
             turn.held = asked
@@ -86,7 +86,7 @@ class Meter:
             self.store.charge(self.payer or key, rest)
 
     def spend(self, entry: LedgerEntry, sent: bool) -> Spend:
-        calls = [(call.model, call.usage or Usage()) for call in entry.auxiliary]
+        calls = _auxiliary(entry)
         if sent:
             counted = round((entry.tokens - entry.tokens_after["reserve"]) * entry.calibration)
             usage = entry.usage or Usage()
@@ -113,3 +113,8 @@ class Meter:
             limit, used, more = (getattr(amounts, name) for amounts in (self.limits, spent, asked))
             if limit is not None and (used + more > limit or (stop_at_limit and used >= limit)):
                 raise error(limit, used, more)
+
+
+def _auxiliary(entry: LedgerEntry) -> list[tuple[str | None, Usage]]:
+    """A ranker, or a call that failed, has no usage to charge."""
+    return [(call.model, call.usage) for call in entry.auxiliary if call.usage]

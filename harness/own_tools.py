@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.draft import Draft
-from turnbudget.harness.items import Item
+from turnbudget.harness.items import Item, span_id
 from turnbudget.harness.notes import written_notes
 from turnbudget.harness.ranking import bm25
 from turnbudget.harness.store import Archive, SessionKey, Store
@@ -99,7 +99,7 @@ def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
         if item.kind not in ("message", "step", "record") or any(c.name == "recall" for c in item.calls):
             continue
         for call in item.calls:
-            yield f"m{item.position[0]}", f"[m{item.position[0]} call of {call.name}] {call.arguments}"
+            yield _reply_id(item), f"[{_reply_id(item)} call of {call.name}] {call.arguments}"
         for part in item.parts:
             source = item.id if item.kind == "record" else part.source
             yield (
@@ -108,8 +108,14 @@ def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
             )
 
 
+def _reply_id(step: Item) -> str:
+    """The step before its results. In the Responses API, that may be several messages."""
+    result = next((part.source for part in step.parts if part.call), None)
+    return span_id(step.position[0], int(result[1:]) - 1) if result else step.id
+
+
 def _names(handle: str, source: str) -> bool:
-    span, one = _HANDLE.fullmatch(handle), _HANDLE.fullmatch(source)
-    if span and one:
-        return int(span[1]) <= int(one[1]) <= int(span[2] or span[1])
+    asked, held = _HANDLE.fullmatch(handle), _HANDLE.fullmatch(source)
+    if asked and held:
+        return int(asked[1]) <= int(held[2] or held[1]) and int(held[1]) <= int(asked[2] or asked[1])
     return source in (handle, f"record:{handle}")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files import read_text
+from turnbudget.harness.files import GZIP, read_text
 from turnbudget.harness.messages import digest_of
 from turnbudget.playbook.folding import Folded
 
@@ -138,6 +138,8 @@ class Storage:
         if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
             raise InvalidInput(f"{path} is read-only, so nothing was changed")
         old = path.read_bytes() if path.exists() else b""
+        if old.startswith(GZIP):
+            raise InvalidInput(f"{path} is gzipped, so nothing was changed; gunzip it first")
         encoding = json.detect_encoding(old)
         newline = "\r\n" if "\r\n" in old.decode(encoding, "replace") else "\n"
         partial, model = _staged(path, "tmp"), path if path.exists() else self.playbook

@@ -37,10 +37,8 @@ def capacity(ranker: Scorer) -> int:
 
 def closeness(ranker: Scorer, query: str, texts: Sequence[str], view: View) -> list[float]:
     """Scores from 0 to 1 by rank, since every ranker has its own scale. If it fails, all are 0."""
-    call, started = (
-        AuxiliaryCall(purpose="ranking", model=type(ranker).__name__.strip("_")),
-        time.perf_counter(),
-    )
+    call = AuxiliaryCall(purpose="ranking", model=type(ranker).__name__.strip("_"))
+    started = time.perf_counter()
     try:
         scores = list(zip(ranker(query, texts), range(len(texts)), strict=True)) if texts else []
     except Exception as error:  # BM25 can still decide, and the ledger says that it had to

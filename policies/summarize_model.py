@@ -11,7 +11,7 @@ from turnbudget.harness.counter import Counter
 from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, PolicyError
 from turnbudget.harness.huggingface import is_tokenizer
-from turnbudget.harness.ledger import AuxiliaryCall
+from turnbudget.harness.ledger import AuxiliaryCall, Usage
 from turnbudget.harness.model_settings import setting
 from turnbudget.harness.turn import reported_usage
 from turnbudget.harness.view import View
@@ -80,6 +80,8 @@ class Summarizer:
         call = AuxiliaryCall(purpose=purpose, model=self.name)
         try:
             message = await self._invoke(prompt, call)
+            if call.usage is None:  # or limits would take the call for free
+                call.usage, call.estimated = await asyncio.to_thread(self._counted, prompt, message), True
             return await asyncio.to_thread(lambda: read(_reply(message)))
         except BaseException as error:
             # A provider's own message could quote the conversation.
@@ -87,6 +89,10 @@ class Summarizer:
             raise
         finally:
             view.report_call(call)
+
+    def _counted(self, prompt: str, message: Any) -> Usage:
+        count = self.counter.text
+        return Usage(input_tokens=count(prompt), output_tokens=count(_reply(message).text))
 
     async def _invoke(self, prompt: str, call: AuxiliaryCall) -> Any:
         from langchain_core.runnables.config import var_child_runnable_config  # slow to import

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 
 from support import FORMATS, builder, dialogue
 from turnbudget import (
@@ -9,11 +10,13 @@ from turnbudget import (
     InvalidInput,
     Limits,
     Prices,
+    Record,
     Spend,
     TokenLimitReached,
     TurnLimitReached,
     Usage,
 )
+from turnbudget.policies import Auto, Summarize
 
 HI = [{"role": "user", "content": "Hi."}]  # counts as 8
 PRICES = Prices(input=1000, output=10_000, cache_read=100)
@@ -111,3 +114,24 @@ def test_a_failed_call_is_not_charged_and_a_plain_build_is_by_our_count():
 def test_a_limit_that_could_not_be_kept_is_refused(attempt, cause):
     with pytest.raises(InvalidInput, match=cause):
         attempt()
+
+
+def test_a_summariser_that_reports_no_usage_is_charged_by_our_count():
+    policy = Summarize(FakeListChatModel(responses=["They talked."]), window=4000)
+    entry = builder(200, policy, prices=PRICES).build_sync(dialogue(FORMATS["openai"], 9), session="s").ledger
+    (call,) = entry.auxiliary
+    assert call.estimated and call.usage.input_tokens > 200 and call.usage.output_tokens > 0
+    assert entry.spend.turns == 2
+    assert entry.spend.tokens == entry.tokens + call.usage.input_tokens + call.usage.output_tokens
+
+
+def test_a_ranker_takes_no_turn_and_needs_no_price():
+    policy = Auto(ranker=lambda query, texts: [1] * len(texts))
+    records = [Record("a", "The gate is red."), Record("b", "Lunch is at noon.")]
+    entries = []
+    fitter = builder(
+        200, policy, limits=Limits(turns=1, cost=1), prices={"big": PRICES}, on_turn=entries.append
+    )
+    fitter.wrap(answer, session="s")([("user", "Which gate?")], model="big", records=records)
+    assert [call.purpose for call in entries[0].auxiliary] == ["ranking"]
+    assert fitter.spent("s").turns == 1

@@ -248,3 +248,12 @@ def test_a_playbooks_rules_join_the_system_text_in_its_own_shape(tmp_path, first
 def test_a_broken_history_is_refused_with_its_cause(items, cause):
     with pytest.raises(InvalidInput, match=cause):
         build([chat.user("Go."), *items], 999)
+
+
+def test_a_call_is_recalled_by_the_handle_of_its_own_item():
+    reasoning = {"type": "reasoning", "id": "rs_1", "summary": []}
+    fitter = builder(500, recall=True)
+    fitter.build_sync([("user", "Go."), reasoning, *pair("custom_tool", "done")], session="s")
+    (recall,) = fitter.tools("s")
+    assert "not JSON" in recall.invoke({"handle": "m2"})
+    assert "not JSON" not in recall.invoke({"handle": "m3"})

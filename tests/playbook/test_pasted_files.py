@@ -1,10 +1,12 @@
 """Playbooks and rule files after a trip through a terminal, a web page or macOS."""
 
+import gzip
 import unicodedata
 from datetime import date
 
 import pytest
 
+from support import command
 from turnbudget import InvalidInput, Playbook
 from turnbudget.playbook import exchange
 from turnbudget.playbook.contents import editing
@@ -66,3 +68,10 @@ def test_a_pasted_playbook_is_not_misread(tmp_path, text, fault):
     (tmp_path / "playbook.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(InvalidInput, match=f"playbook.yaml, {fault}"):
         Playbook(tmp_path / "playbook.yaml")
+
+
+def test_a_gzipped_playbook_is_not_overwritten_with_plain_text(tmp_path):
+    path, packed = tmp_path / "playbook.yaml.gz", gzip.compress(b"- rule: One.\n")
+    path.write_bytes(packed)
+    assert "gunzip it first" in command("playbook", "add", path, "Two.").stderr
+    assert path.read_bytes() == packed

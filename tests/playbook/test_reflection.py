@@ -176,3 +176,6 @@ def test_the_command_starts_an_empty_playbook_with_a_model_from_the_users_module
     ]
     assert "new: Lock the table.\n1 proposal waiting" in command(*line, "mine:chat", cwd=tmp_path).stdout
     assert command(*line, "mine:typo", cwd=tmp_path).stderr.startswith("error: --model mine:typo")
+    (tmp_path / "run.log").write_text("The migration timed out.\n")
+    line[3] = tmp_path / "run.log"
+    assert "new: Lock the table." in command(*line, "mine:chat", cwd=tmp_path).stdout

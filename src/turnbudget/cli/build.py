@@ -1,20 +1,29 @@
 """`turnbudget build`: one build of a recorded conversation."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from turnbudget.cli.build_table import records_by_id, show_build
+from turnbudget.cli.build_table import show_build
+from turnbudget.cli.conversation import (
+    CounterName,
+    Form,
+    Pins,
+    Question,
+    Reserve,
+    System,
+    Tools,
+    Which,
+    amended,
+)
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import name_of
 from turnbudget.harness.ledger import Outcome
-from turnbudget.harness.native import pin
-from turnbudget.harness.transcript_file import Format, Recording, read_recording, read_tools
+from turnbudget.harness.transcript_file import Format, read_recording
 
 FORMAT_VERSION = 1
 
@@ -25,25 +34,14 @@ def build(
     ],
     budget: Annotated[int, typer.Option(help="The most that the request and the reserve may take.")],
     policy: Annotated[str, typer.Option(help="A name, or a chain such as 'mask(keep=2)+summary'.")],
-    counter: Annotated[
-        str, typer.Option(help="estimate, chars, a model, an encoding or a tokenizer.")
-    ] = "estimate",
-    reserve: Annotated[int, typer.Option(help="Room for the reply.")] = 0,
-    conversation: Annotated[
-        str | None, typer.Option("--id", help="Which one, if the file holds several.")
-    ] = None,
-    form: Annotated[
-        Format,
-        typer.Option(
-            "--format", case_sensitive=False, help="JSON, or text whose lines or paragraphs are records."
-        ),
-    ] = Format.AUTO,
-    question: Annotated[str | None, typer.Option(help="Add this as the latest user message.")] = None,
-    system: Annotated[str | None, typer.Option(help="System text, in place of the request body's.")] = None,
-    tools: Annotated[Path | None, typer.Option(help="Tool schemas, in place of the request body's.")] = None,
-    pins: Annotated[
-        list[str] | None, typer.Option("--pin", metavar="ID", help="Require this item, as m3 or record:12.")
-    ] = None,
+    counter: CounterName = "estimate",
+    reserve: Reserve = 0,
+    conversation: Which = None,
+    form: Form = Format.AUTO,
+    question: Question = None,
+    system: System = None,
+    tools: Tools = None,
+    pins: Pins = None,
     ledger: Annotated[Path | None, typer.Option(help="Append the ledger entry to this file.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the request and its ledger entry as JSON.")
@@ -53,15 +51,7 @@ def build(
     builder = ContextBuilder(
         budget, policy, counter=counter, reserve=reserve, ledger=ledger, allow_lost_obligations=True
     )
-    given = read_recording(file, conversation, form)
-    if question is not None:
-        given = _with_question(given, question)
-    if system is not None:
-        given = replace(given, system=system)
-    if tools is not None:
-        given = replace(given, tools=read_tools(tools))
-    if pins:
-        given = _with_pins(given, pins)
+    given = amended(read_recording(file, conversation, form), question, system, tools, pins)
     try:
         built = builder.build_sync(given.messages, given.tools, given.system, given.records)
     except InvalidInput as error:
@@ -79,25 +69,3 @@ def build(
     if built.ledger.outcome is Outcome.OBLIGATION_LOST:
         missing = json.dumps(built.ledger.missing_required)
         typer.echo(f"warning: obligation lost, so a model call would be refused; missing {missing}", err=True)
-
-
-def _with_question(given: Recording, question: str) -> Recording:
-    if not question.strip():
-        raise InvalidInput("--question is empty")
-    return replace(given, messages=[*given.messages, {"role": "user", "content": question}])
-
-
-def _with_pins(given: Recording, ids: list[str]) -> Recording:
-    """Ids are as the table shows them. A step is pinned by its first message."""
-    wanted = {name if name.startswith("record:") else name.partition("..")[0] for name in ids}
-    messages = {f"m{index}": message for index, message in enumerate(given.messages)}
-    records = records_by_id(given)
-    if unknown := wanted - messages.keys() - records.keys():
-        raise InvalidInput(
-            f"--pin {min(unknown)}: no such item; give an id from the table, as m3 or record:12"
-        )
-
-    def marked(items: dict[str, Any]) -> list[Any]:
-        return [pin(item) if name in wanted else item for name, item in items.items()]
-
-    return replace(given, messages=marked(messages), records=given.records and marked(records))

@@ -1,19 +1,26 @@
 """`turnbudget explore`: one conversation under many policies and budgets, as a page."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from turnbudget.cli import build
+from turnbudget.cli.conversation import (
+    CounterName,
+    Form,
+    Pins,
+    Question,
+    Reserve,
+    System,
+    Tools,
+    Which,
+    amended,
+)
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import name_of
-from turnbudget.harness.transcript_file import Format, read_recording, read_tools
-
-_AS_BUILD = "As for `build`."
+from turnbudget.harness.transcript_file import Format, read_recording
 
 
 def explore(
@@ -27,18 +34,14 @@ def explore(
     budget: Annotated[
         list[int] | None, typer.Option(help="May be repeated. By default ten that span the conversation.")
     ] = None,
-    counter: Annotated[
-        str, typer.Option(help="estimate, chars, a model, an encoding or a tokenizer.")
-    ] = "estimate",
-    reserve: Annotated[int, typer.Option(min=0, help="Room for the reply.")] = 0,
-    conversation: Annotated[
-        str | None, typer.Option("--id", help="Which one, if the file holds several.")
-    ] = None,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False, help=_AS_BUILD)] = Format.AUTO,
-    question: Annotated[str | None, typer.Option(help=_AS_BUILD)] = None,
-    system: Annotated[str | None, typer.Option(help=_AS_BUILD)] = None,
-    tools: Annotated[Path | None, typer.Option(help=_AS_BUILD)] = None,
-    pins: Annotated[list[str] | None, typer.Option("--pin", metavar="ID", help=_AS_BUILD)] = None,
+    counter: CounterName = "estimate",
+    reserve: Reserve = 0,
+    conversation: Which = None,
+    form: Form = Format.AUTO,
+    question: Question = None,
+    system: System = None,
+    tools: Tools = None,
+    pins: Pins = None,
 ) -> None:
     """Write a page that shows what each policy and budget would send, and what would be lost."""
     from rich.progress import MofNCompleteColumn, Progress
@@ -52,13 +55,9 @@ def explore(
         ContextBuilder(min(budget or [reserve + 1]), name, counter=counter, reserve=reserve)
     path = file or fixture("conversation.json")
     page.check_destination(html, path, tools)
-    given = read_recording(path, conversation, form)
-    given = given if question is None else build._with_question(given, question)
-    given = given if system is None else replace(given, system=system)
-    given = given if tools is None else replace(given, tools=read_tools(tools))
-    given = build._with_pins(given, pins) if pins else given
+    given = amended(read_recording(path, conversation, form), question, system, tools, pins)
     options = [("--id", conversation), ("--format", None if form is Format.AUTO else form.value)]
-    options += [("--question", question), ("--system", system), ("--tools", tools and str(tools))]
+    options += [("--question", question), ("--system", system), ("--tools", str(tools) if tools else None)]
     options += [("--pin", name) for name in pins or ()]
     source = [
         as_argument(path),

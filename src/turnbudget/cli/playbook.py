@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from turnbudget.cli.conversation import Form, Which
 from turnbudget.cli.playbook_options import (
     Applying,
     AsJson,
@@ -25,7 +26,7 @@ from turnbudget.cli.playbook_options import (
 from turnbudget.cli.playbook_text import counted, say, show_entries, show_plan, show_proposals
 from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
-from turnbudget.harness.transcript_file import read_recordings
+from turnbudget.harness.transcript_file import Format, read_recording
 from turnbudget.playbook import Playbook, curation, curator, proposals
 from turnbudget.playbook.contents import Contents, editing, read_contents
 from turnbudget.playbook.entry import Entry
@@ -115,6 +116,8 @@ def reflect(
     file: File,
     transcript: Annotated[Path, typer.Argument(help="One finished run, as `build` reads it.")],
     model: Annotated[str, typer.Option(metavar="MODULE:NAME", help="A LangChain chat model, or its maker.")],
+    conversation: Which = None,
+    form: Form = Format.AUTO,
     outcome: Annotated[str | None, typer.Option(help="How the run ended, in your words.")] = None,
     scope: Annotated[str | None, typer.Option(help="The run's scope, which new rules get.")] = None,
     session: Annotated[str | None, typer.Option(help="Judge the entries that this session was sent.")] = None,
@@ -127,17 +130,12 @@ def reflect(
 ) -> None:
     """Have a model judge the entries of a run and propose changes."""
     open_storage(file, store, known_as)
-    playbook, runs = Playbook(file, store=store, name=known_as), read_recordings(transcript)
-    if len(runs) > 1:
-        raise InvalidInput(f"{transcript} holds {len(runs)} conversations; give one")
-    chat, about = (
-        load_model(model),
-        {"outcome": outcome, "scope": scope, "session": session, "tenant": tenant},
-    )
+    playbook, run = Playbook(file, store=store, name=known_as), read_recording(transcript, conversation, form)
+    messages = run.messages or [("user", record.text) for record in run.records or ()]
+    about = {"outcome": outcome, "scope": scope, "session": session, "tenant": tenant}
+    chat = load_model(model)
     try:
-        found = playbook.reflect_sync(
-            runs[0].messages, chat, ledger=ledger, require_approval=approval, **about
-        )
+        found = playbook.reflect_sync(messages, chat, ledger=ledger, require_approval=approval, **about)
     except TurnBudgetError:
         raise
     except Exception as error:  # each provider has errors of its own

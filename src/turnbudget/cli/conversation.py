@@ -1,0 +1,58 @@
+"""The options that choose one conversation and add to it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from turnbudget.cli.build_table import records_by_id
+from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.native import pin
+from turnbudget.harness.transcript_file import Format, Recording, read_tools
+
+CounterName = Annotated[str, typer.Option(help="estimate, chars, a model, an encoding or a tokenizer.")]
+Reserve = Annotated[int, typer.Option(help="Room for the reply.")]
+Which = Annotated[str | None, typer.Option("--id", help="Which one, if the file holds several.")]
+Form = Annotated[
+    Format,
+    typer.Option(
+        "--format", case_sensitive=False, help="JSON, or text whose lines or paragraphs are records."
+    ),
+]
+Question = Annotated[str | None, typer.Option(help="Add this as the latest user message.")]
+System = Annotated[str | None, typer.Option(help="System text, in place of the request body's.")]
+Tools = Annotated[Path | None, typer.Option(help="Tool schemas, in place of the request body's.")]
+Pins = Annotated[
+    list[str] | None, typer.Option("--pin", metavar="ID", help="Require this item, as m3 or record:12.")
+]
+
+
+def amended(
+    given: Recording, question: str | None, system: str | None, tools: Path | None, pins: list[str] | None
+) -> Recording:
+    if question is not None:
+        if not question.strip():
+            raise InvalidInput("--question is empty")
+        given = replace(given, messages=[*given.messages, {"role": "user", "content": question}])
+    if system is not None:
+        given = replace(given, system=system)
+    if tools is not None:
+        given = replace(given, tools=read_tools(tools))
+    return _with_pins(given, pins) if pins else given
+
+
+def _with_pins(given: Recording, ids: list[str]) -> Recording:
+    """Ids are as the table shows them. A step is pinned by its first message."""
+    wanted = {name if name.startswith("record:") else name.partition("..")[0] for name in ids}
+    messages = {f"m{index}": message for index, message in enumerate(given.messages)}
+    records = records_by_id(given)
+    if unknown := wanted - messages.keys() - records.keys():
+        raise InvalidInput(
+            f"--pin {min(unknown)}: no such item; give an id from the table, as m3 or record:12"
+        )
+
+    def marked(items: dict[str, Any]) -> list[Any]:
+        return [pin(item) if name in wanted else item for name, item in items.items()]
+
+    return replace(given, messages=marked(messages), records=given.records and marked(records))
