@@ -62,8 +62,8 @@ def measure(size: int, seed: int, path: Path) -> dict[str, float]:
     timed("load the file", lambda: Playbook(path))
     playbook, count = Playbook(path), Counter("estimate", estimate_tokens).text
     task = playbook.entries()[0]["rule"]
-    timed("select, first time", lambda: playbook.choose(RuleQuery(SCOPE, task, count, 8000, None)))
-    timed("select, new session", lambda: playbook.choose(RuleQuery(SCOPE, task, count, 8000, None)))
+    timed("select, first time", lambda: playbook._choose(RuleQuery(SCOPE, task, count, 8000, None)))
+    timed("select, new session", lambda: playbook._choose(RuleQuery(SCOPE, task, count, 8000, None)))
     builder = ContextBuilder(8000, "protected", playbook=playbook)
 
     def turn() -> None:

@@ -73,8 +73,8 @@ class _SimulatedPlaybook(Playbook):
         super().__init__(path, allowance=allowance)
         self._day = day
 
-    def record_use(self, entry: LedgerEntry) -> None:
-        super().record_use(entry.model_copy(update={"time": datetime.combine(self._day, time(), UTC)}))
+    def _record_use(self, entry: LedgerEntry) -> None:
+        super()._record_use(entry.model_copy(update={"time": datetime.combine(self._day, time(), UTC)}))
 
     def _today(self) -> date:
         return self._day

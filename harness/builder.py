@@ -90,7 +90,7 @@ class ContextBuilder:
             raise InvalidInput("give a policy, such as 'auto': what gets dropped is your decision")
         policies, opened = resolve(policy), open_store(store, expire_after, keep_spend=bool(limits))
         if playbook is not None and store is not None:
-            playbook.attach(store)
+            playbook._attach(store)
         templates = Templates(prompt_template, record_template)
         offered = {"recall": recall, "notes": notes, "find_tools": find_tools}
         self._pipeline = Pipeline(
@@ -220,7 +220,7 @@ class ContextBuilder:
         self._pipeline.store.delete(_key(session, tenant))
         self._pipeline.cache.forget(_key(session, tenant))
         if self._pipeline.playbook is not None:
-            self._pipeline.playbook.forget(_key(session, tenant))
+            self._pipeline.playbook._forget(_key(session, tenant))
 
 
 def _key(session: str, tenant: Name) -> SessionKey:

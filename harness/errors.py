@@ -26,10 +26,12 @@ class BudgetExceeded(TurnBudgetError):
         super().__init__(budget, needs)
         self.budget = budget
         self.needs = dict(needs)
+        self._remark = ""
 
     def __str__(self) -> str:
         lines = ", ".join(f"{name} {size:,}" for name, size in self.needs.items())
-        return f"the request needs {sum(self.needs.values()):,} but the budget is {self.budget:,}: {lines}"
+        needed = sum(self.needs.values())
+        return f"the request needs {needed:,} but the budget is {self.budget:,}: {lines}{self._remark}"
 
 
 class ObligationLost(BudgetExceeded):

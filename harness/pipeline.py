@@ -69,6 +69,8 @@ class Pipeline:
                 entry.outcome = Outcome.LIMIT_REACHED
             elif isinstance(error, BudgetExceeded) and not isinstance(error, ObligationLost):
                 entry.outcome, entry.needs = Outcome.BUDGET_EXCEEDED, error.needs
+                if entry.calibration > 1 or entry.ceiling:
+                    error._remark = f". The provider's counts or refusals have narrowed your {budget:,}"
             elif not isinstance(error, ObligationLost):
                 entry.outcome = Outcome.ERROR
             entry.build_ms = turn.elapsed_ms()
@@ -112,7 +114,7 @@ class Pipeline:
             previous = last.rules[1] if last.rules and last.rules[0] == given.scope else None
             task, budget = transcript.task, entry.budget - settings.reserve
             query = RuleQuery(given.scope, task.text if task else "", counter.text, budget, previous)
-            rules = self.playbook.choose(query)
+            rules = self.playbook._choose(query)
         notes = self.store.notes(key) if key and "notes" in self.own_tools else {}
         request = Request(given, settings, counter, transcript, entry.auxiliary, rules, notes)
         entry.tokens_before = accounting.tokens_before(request)
@@ -180,7 +182,7 @@ class Pipeline:
         self.write(entry)
         if self.playbook is not None and entry.rules and sent:
             try:
-                self.playbook.record_use(entry)
+                self.playbook._record_use(entry)
             except StoreUnavailable as outage:
                 warnings.warn(
                     f"a turn's rules are in the ledger but not in the store: {outage}", stacklevel=1

@@ -29,15 +29,15 @@ NO_RULES = RuleChoice("", (), {})
 
 @runtime_checkable
 class RuleSource(Protocol):
-    """The methods of a turn may block: they are called off the event loop."""
+    """Underscores keep these out of `Playbook`'s public surface. They may block, and run off the loop."""
 
-    def attach(self, store: str) -> None:
+    def _attach(self, store: str) -> None:
         """The builder keeps its sessions at this URL."""
 
-    def choose(self, query: RuleQuery) -> RuleChoice: ...
+    def _choose(self, query: RuleQuery) -> RuleChoice: ...
 
-    def record_use(self, entry: LedgerEntry) -> None:
+    def _record_use(self, entry: LedgerEntry) -> None:
         """The rules in `entry.rules` went to a model on that turn."""
 
-    def forget(self, key: SessionKey) -> None:
+    def _forget(self, key: SessionKey) -> None:
         """The session is deleted."""

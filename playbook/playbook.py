@@ -128,8 +128,8 @@ class Playbook:
     ) -> list[dict[str, Any]]:
         return run_blocking(self.reflect(messages, model, **options))
 
-    def attach(self, store: str) -> None:
-        """For the builder. Its store takes the journal, unless this playbook was given one."""
+    def _attach(self, store: str) -> None:
+        """The builder's store takes the journal, unless this playbook was given one."""
         if not self._own_store:
             storage = Storage(self._path, store, self._known_as)
             address = storage.journal.address
@@ -140,16 +140,14 @@ class Playbook:
                 )
             self._use(storage)
 
-    def choose(self, query: RuleQuery) -> RuleChoice:
-        """For the builder."""
+    def _choose(self, query: RuleQuery) -> RuleChoice:
         share = int(DEFAULT_SHARE * query.budget)
         allowance = share if self._allowance is None else min(self._allowance, query.budget)
         with self._lock:
             edition = self._current()
         return edition.choose(query, allowance, self._storage.journal, self._today())
 
-    def record_use(self, entry: LedgerEntry) -> None:
-        """For the builder."""
+    def _record_use(self, entry: LedgerEntry) -> None:
         if self._journal and entry.rules:
             storage = self._storage
             try:
@@ -162,8 +160,7 @@ class Playbook:
                 self._signposted = True
                 storage.leave_signpost()
 
-    def forget(self, key: SessionKey) -> None:
-        """For the builder."""
+    def _forget(self, key: SessionKey) -> None:
         self._files().journal.forget(key)
 
     def _use(self, storage: Storage) -> None:

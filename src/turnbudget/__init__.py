@@ -1,6 +1,7 @@
 """Fit each turn of an agent to a token budget, and keep a ledger of what was kept, lost and spent."""
 
 from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.counters import Counting
 from turnbudget.harness.delegation import Brief
 from turnbudget.harness.errors import (
     BudgetExceeded,
@@ -30,6 +31,7 @@ __all__ = [
     "Built",
     "ContextBuilder",
     "CostLimitReached",
+    "Counting",
     "EmptySelection",
     "InvalidInput",
     "LedgerEntry",

@@ -107,6 +107,13 @@ def test_reported_usage_calibrates_the_estimate_for_that_model(ratio):
     assert entries[-1].calibration == 1 and entries[-1].tokens > 950
 
 
+def test_an_overflow_of_a_calibrated_budget_says_why_it_is_smaller():
+    model = builder(200, "full").wrap(lambda _: {"usage": {"input_tokens": 300}})
+    model([openai.user(prose(120))])
+    with pytest.raises(BudgetExceeded, match=r"budget is \d\d: .* narrowed your 200"):
+        model([openai.user(prose(120))])
+
+
 def test_one_odd_report_does_not_shrink_the_window_for_good():
     reports, entries = iter([1500, 50_000, *[130] * 40]), []
     model = builder(500, on_turn=entries.append).wrap(lambda _: {"usage": {"input_tokens": next(reports)}})

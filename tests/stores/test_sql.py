@@ -1,19 +1,15 @@
 """URLs, the schema, and what the SQL stores write."""
 
-import sqlite3
 import subprocess
 import sys
 import traceback
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 from sqlalchemy import Engine, event
 
 from support import FORMATS, builder, tool_loop
-from turnbudget import InvalidInput, Playbook, Spend, StoreUnavailable
+from turnbudget import InvalidInput, StoreUnavailable
 from turnbudget.harness import sql
-from turnbudget.harness.store import SessionKey
 
 CHAT = FORMATS["openai"]
 ASK = [CHAT.user("Go.")]
@@ -67,21 +63,6 @@ def test_a_file_that_is_no_database_is_left_alone(sqlite, tmp_path):
     with pytest.raises(StoreUnavailable, match=r"state\.db failed: file is not a database"):
         sqlite.builder().build_sync(ASK, session="s")
     assert (tmp_path / "state.db").read_text() == "My thesis. " * 100
-
-
-def test_a_store_written_at_version_1_opens(sqlite, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "state.db")) as database:
-        database.executescript(Path(__file__).with_name("version-1.sql").read_text())
-    (tmp_path / "playbook.yaml").write_text("- {id: a, rule: Be brief.}")
-    playbook = Playbook(tmp_path / "playbook.yaml")
-    fitter = sqlite.builder(playbook=playbook, recall=True, notes=True)
-    recall, notes = fitter.tools("s", "acme")
-    assert recall.invoke({"handle": "m0"}) == "[m0 user] The order is 4417."
-    assert (notes.invoke({}), fitter.spent("s", "acme")) == ('"next": "ship"', Spend(turns=1, tokens=95))
-    assert sqlite.open().load(SessionKey("acme", "s")).log.changes["m1"].fate == "folded"
-    assert playbook.feedback("helped", session="s", tenant="acme") == []
-    assert fitter.build_sync(ASK, session="s", tenant="acme").ledger.turn == 2
-    assert [(entry["used"], entry["helped"]) for entry in playbook.entries()] == [(2, 1)]
 
 
 def test_a_newer_schema_is_refused_and_left_alone(durable):

@@ -12,8 +12,6 @@ from turnbudget.harness.request import Given
 from turnbudget.harness.turn import Begin, Built
 from turnbudget.integrations._client import Api, Body, Sdk, budgeted, held_by_server, with_tools
 
-__all__ = ["wrap_client"]
-
 
 def _read(body: Body) -> Given:
     if body.get("thread"):

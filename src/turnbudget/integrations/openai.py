@@ -11,8 +11,6 @@ from turnbudget.harness.request import Given
 from turnbudget.harness.turn import Begin, Built
 from turnbudget.integrations._client import Api, Body, Sdk, budgeted, held_by_server, with_tools
 
-__all__ = ["wrap_client"]
-
 
 def _tools_key(body: Body) -> str:
     return "functions" if body.get("functions") and not body.get("tools") else "tools"

@@ -1,0 +1,82 @@
+"""What a release stored must open in every later one. The samples in `v1` are never rewritten."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from support import builder, command
+from turnbudget import Playbook, Spend, read_ledger, rebuild_turn
+from turnbudget.evals.protocol import Protocol
+from turnbudget.evals.regimes_scenario import Scenario
+from turnbudget.evals.report import Report
+from turnbudget.evals.tasks import TaskSet
+from turnbudget.harness.store import SessionKey, open_store
+
+
+@pytest.fixture(autouse=True)
+def samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1"))
+
+
+def assert_holds(opened, stored):
+    """A later format may add fields, but loses none."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(opened[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(opened, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert opened == stored
+
+
+def test_a_ledger_opens_whole():
+    entries = list(read_ledger("ledger.jsonl"))
+    stored = list(map(json.loads, Path("ledger.jsonl").read_text().splitlines()))
+    assert_holds([entry.model_dump(mode="json") for entry in entries], stored)
+    assert rebuild_turn(entries, entries[1])["m1"].fate == "folded"
+    assert "left out since turn 2" in command("ledger", "ledger.jsonl", "--session=s", "--why=m1").stdout
+
+
+def test_a_playbook_opens_with_its_archive_and_its_proposals():
+    for words in (["restore", "playbook.yaml", "pb-2"], ["approve", "playbook.yaml", "--all"]):
+        assert command("playbook", *words).returncode == 0
+    assert [(e["rule"], e["helped"], e["harmed"]) for e in Playbook("playbook.yaml").entries()] == [
+        ("Run migrations inside a transaction.", 14, 0),
+        ("Deploy on Fridays.", 0, 3),
+        ("Give a new column a default.", 0, 0),
+    ]
+    for kept in ("# Agreed with the database team.", "owner: databases", "# on trial"):
+        assert kept in Path("playbook.yaml").read_text()
+
+
+def test_a_store_opens_with_its_session_and_its_journal():
+    with closing(sqlite3.connect("state.db")) as database:
+        database.executescript(Path("store.sql").read_text())
+    Path("playbook.yaml").write_text("- {id: a, rule: Be brief.}")
+    playbook, url = Playbook("playbook.yaml"), f"sqlite:///{Path('state.db').absolute()}"
+    fitter = builder(500, store=url, playbook=playbook, recall=True, notes=True)
+    recall, notes = fitter.tools("s", "acme")
+    assert recall.invoke({"handle": "m0"}) == "[m0 user] The order is 4417."
+    assert (notes.invoke({}), fitter.spent("s", "acme")) == ('"next": "ship"', Spend(turns=1, tokens=95))
+    assert open_store(url, None).load(SessionKey("acme", "s")).log.changes["m1"].fate == "folded"
+    assert playbook.feedback("helped", session="s", tenant="acme") == []
+    assert fitter.build_sync([("user", "Go on.")], session="s", tenant="acme").ledger.turn == 2
+    assert [(entry["used"], entry["helped"]) for entry in playbook.entries()] == [(2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("report", Report), ("tasks", TaskSet), ("protocol", Protocol), ("scenario", Scenario)]
+)
+def test_an_eval_file_opens_whole(name, kind):
+    path = Path(f"{name}.json")
+    assert_holds(kind.read(path).model_dump(mode="json"), json.loads(path.read_text()))
+
+
+def test_a_report_verifies():
+    """Its model was an untrained T5 with a tiny vocabulary, which keeps the sample small."""
+    assert command("eval", "verify", "report.json").stdout.startswith("Verified")
