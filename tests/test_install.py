@@ -20,7 +20,7 @@ def run(*line, cwd):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_build_needs_no_extra_and_evals_need_only_local(tmp_path, source):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"  # pip takes a named requirement only with a host
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
         url = next(tmp_path.glob("*.whl")).as_uri()
