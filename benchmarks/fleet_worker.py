@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnbudget import ContextBuilder, Limits, Playbook, StoreUnavailable
-from turnbudget.harness import sessions
+from turnbudget.harness import counter, ranking, sessions
+from turnbudget.policies import excerpts
 
 BUDGET = 1500
 TENANTS = 10  # which all use the same names for their sessions
 AT_ONCE = 4  # turns that a worker builds; its others wait
-CACHED_MESSAGES = 10_000  # far below the default, so that a run of minutes fills the cache
+CACHE_DIVISOR = 25  # every cache is this much smaller than its default, so that a run of minutes fills it
 RULES = "".join(f"- {{id: r{n}, rule: Check part {n} before you change it.}}\n" for n in range(5))
 WORDS = ["order", "refund", "parcel", "invoice", "ledger", "column", "index", "branch", "amber", "queue"]
 
@@ -68,7 +69,10 @@ async def take_turn(builder: ContextBuilder, number: int, step: int) -> Answer:
 
 
 def serve(pipe: Any, store: str, playbook: Path) -> None:
-    sessions.CACHED_MESSAGES = CACHED_MESSAGES
+    sessions.CACHED_MESSAGES //= CACHE_DIVISOR
+    counter.CACHED_CHARACTERS //= CACHE_DIVISOR
+    for cache in (excerpts.lines_of.cache, ranking._frequencies.cache):  # these are made on import
+        cache.__init__(cache.maxsize // CACHE_DIVISOR, cache.getsizeof)
     builder, places = make_builder(store, playbook), asyncio.Semaphore(AT_ONCE)
     builder.tools("warm")
     warnings.simplefilter("always", UserWarning)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from turnbudget.harness.items import Position
+from turnbudget.harness.items import Position, span_of
 
 
 @dataclass(frozen=True)
@@ -108,3 +108,11 @@ class EditLog:
     @cached_property
     def gone(self) -> frozenset[str]:
         return frozenset(item_id for item_id, change in self.changes.items() if not change.texts)
+
+    @cached_property
+    def gone_runs(self) -> list[range]:
+        """The places of the messages that are gone, as unbroken runs."""
+        runs: list[range] = []
+        for span in sorted(filter(None, map(span_of, self.gone)), key=lambda span: span.start):
+            runs.append(range(runs.pop().start, span.stop) if runs and runs[-1].stop == span.start else span)
+        return runs

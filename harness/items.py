@@ -1,6 +1,7 @@
 """Items, the units that may be cut. A reply, its calls and all their results are one item."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,6 +14,7 @@ Kind = Literal["system", "tool", "message", "step", "record", "note"]
 # Items sort by the index of the message that they stand at, then by these slots.
 NOTE_BEFORE, RECORD, MESSAGE, NOTE_AFTER = range(4)
 Position = tuple[int, int, int]
+_SPAN = re.compile(r"m(\d{1,9})(?:\.\.m(\d{1,9}))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,12 @@ class Item:
 
 def span_id(first: int, last: int) -> str:
     return f"m{first}" if first == last else f"m{first}..m{last}"
+
+
+def span_of(item_id: str) -> range:
+    """The places of the messages that an id names, if any."""
+    found = _SPAN.fullmatch(item_id)
+    return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
 
 
 def group(messages: Sequence[Message], start: int = 0) -> Iterator[Item]:

@@ -1,13 +1,12 @@
 """The tools that the builder offers to the model: `recall`, `notes` and `find_tools`."""
 
 import asyncio
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.draft import Draft
-from turnbudget.harness.items import Item, span_id
+from turnbudget.harness.items import Item, span_id, span_of
 from turnbudget.harness.notes import written_notes
 from turnbudget.harness.ranking import bm25
 from turnbudget.harness.store import Archive, SessionKey, Store
@@ -15,7 +14,6 @@ from turnbudget.harness.tool_search import found_tools, tool_name
 
 MATCHES = 20
 NOTES_SHARE = 0.2  # of the budget
-_HANDLE = re.compile(r"m(\d{1,9})(?:\.\.m(\d{1,9}))?")
 
 
 @dataclass(frozen=True)
@@ -111,11 +109,10 @@ def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
 def _reply_id(step: Item) -> str:
     """The step before its results. In the Responses API, that may be several messages."""
     result = next((part.source for part in step.parts if part.call), None)
-    return span_id(step.position[0], int(result[1:]) - 1) if result else step.id
+    return span_id(step.position[0], span_of(result).start - 1) if result else step.id
 
 
 def _names(handle: str, source: str) -> bool:
-    asked, held = _HANDLE.fullmatch(handle), _HANDLE.fullmatch(source)
-    if asked and held:
-        return int(asked[1]) <= int(held[2] or held[1]) and int(held[1]) <= int(asked[2] or asked[1])
+    if (asked := span_of(handle)) and (held := span_of(source)):
+        return asked.start < held.stop and held.start < asked.stop
     return source in (handle, f"record:{handle}")

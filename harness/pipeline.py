@@ -24,6 +24,7 @@ from turnbudget.harness.request import Given, Request, Settings
 from turnbudget.harness.rules import NO_RULES, RuleQuery, RuleSource
 from turnbudget.harness.sessions import SessionCache
 from turnbudget.harness.store import Conflict, SessionKey, SessionState, Store
+from turnbudget.harness.transcript import LONG_HISTORY, trusted_blocks
 from turnbudget.harness.turn import Built, Turn
 
 REBUILDS = 3  # after this many lost races a turn commits regardless, so that none starves
@@ -85,14 +86,20 @@ class Pipeline:
         New edits are saved anyway: they may be paid for, and hold only for the content that they saw.
         """
         for lost in range(REBUILDS + 1):
-            request, last, based_on = await asyncio.to_thread(self._read, given, turn.entry)
+            # The recall archive holds what is gone, so with it nothing can be taken on trust.
+            trusting = not (lost or self.own_tools)
+            request, last, based_on = await asyncio.to_thread(self._read, given, turn.entry, trusting)
             fitted = await fit(request, self.policies, last, self.threshold)
+            # Other edits than last time may quote or bring back a message that was taken on trust.
+            doubt = trusting and fitted.rendered.draft.log is not last.log and _trusted(last)
+            if doubt and not await asyncio.to_thread(request.transcript.is_current):
+                continue
             with contextlib.suppress(Conflict):
                 expected = based_on if lost < REBUILDS and fitted.to_save == last.log else None
                 await _uncancelled(self._save, request, fitted, last, turn, expected)
                 return
 
-    def _read(self, given: Given, entry: LedgerEntry) -> tuple[Request, SessionState, int]:
+    def _read(self, given: Given, entry: LedgerEntry, trusting: bool) -> tuple[Request, SessionState, int]:
         if entry.budget <= self.settings.reserve:
             known = f"{entry.budget:,}, which the reserve fills" if entry.budget else "not known"
             raise InvalidInput(f"give the builder a budget: the model's window is {known}")
@@ -101,7 +108,8 @@ class Pipeline:
         self.meter.check(key, entry)
         last = self.store.load(key) if key else SessionState()
         based_on = last.turn or 0
-        transcript = self.cache.transcript(key).reread(given.messages, counter)
+        trusted = _trusted(last) if trusting else ()
+        transcript = self.cache.transcript(key).reread(given.messages, counter, trusted)
         self.cache.keep_transcript(key, transcript)
         if key is None:
             last = self.cache.continued(entry.tenant, transcript)
@@ -191,6 +199,11 @@ class Pipeline:
 
 def _key(entry: LedgerEntry) -> SessionKey | None:
     return None if entry.session is None or entry.stateless else SessionKey(entry.tenant, entry.session)
+
+
+def _trusted(last: SessionState) -> set[int]:
+    long = last.history[0] >= LONG_HISTORY
+    return trusted_blocks(last.log.gone_runs, last.turn or 0) if long else set()
 
 
 async def _uncancelled(work: Callable[..., None], *arguments: object) -> None:

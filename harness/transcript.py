@@ -4,7 +4,8 @@ Whatever else a turn needs of the whole history is kept up here as messages are 
 """
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from turnbudget.harness.messages import Message, digest_of, read_message
 from turnbudget.harness.native import fields, plain, snapshot, states
 
 BLOCK = 256  # messages compared in one go, which holds the interpreter's lock
+LONG_HISTORY = 2000  # messages; a shorter one is compared whole on every turn
+ROUND = 8  # turns within which a longer one is
 
 
 class Totals(NamedTuple):
@@ -45,6 +48,7 @@ class Transcript:
     rigid: Sequence[Item] = ()  # system messages and pinned items
     _totals: list[Totals] = field(default_factory=lambda: [Totals()])  # for each length
     _snapshots: list[Any] = field(default_factory=list)
+    _natives: Sequence[Any] = ()  # only of a long history
 
     @property
     def task(self) -> Item | None:
@@ -59,11 +63,14 @@ class Transcript:
         length = max(0, min(length, len(self.messages)))
         return length, self._totals[length].digest
 
-    def reread(self, natives: Sequence[Any], counter: Counter) -> "Transcript":
-        """The transcript of `natives`, reusing every message that is still the same."""
+    def reread(self, natives: Sequence[Any], counter: Counter, trusted: Container[int] = ()) -> "Transcript":
+        """The transcript of `natives`, reusing every message that is still the same.
+
+        In the `trusted` blocks, the same object is taken to have the same content.
+        """
         messages, snapshots = self.messages[: len(natives)], self._snapshots[: len(natives)]
-        unchanged = len(messages)
-        for index in self._suspects(natives):
+        unchanged, long = len(messages), len(natives) >= LONG_HISTORY
+        for index in self._suspects(natives, trusted if long and self._natives else ()):
             if not _same(natives[index], messages[index]):
                 messages[index] = read_message(natives[index], f"m{index}", counter)
                 unchanged = min(unchanged, index)
@@ -84,16 +91,33 @@ class Transcript:
         by_id.update((item.id, item) for item in fresh)
         rigid = [item for item in self.rigid if item.position[0] < start]
         rigid += (item for item in fresh if item.pinned or item.kind == "system")
-        return Transcript(messages, self.items[:kept] + fresh, by_id, rigid, totals, snapshots)
+        items = self.items[:kept] + fresh
+        return Transcript(messages, items, by_id, rigid, totals, snapshots, natives if long else ())
 
-    def _suspects(self, natives: Sequence[Any]) -> Iterator[int]:
+    def is_current(self) -> bool:
+        """Whether no message, trusted or not, was changed in place since it was read."""
+        return all(_same(self._natives[i], self.messages[i]) for i in self._suspects(self._natives, ()))
+
+    def _suspects(self, natives: Sequence[Any], trusted: Container[int]) -> Iterator[int]:
         """The places of the messages that may have changed since they were read."""
         known = min(len(natives), len(self.messages))
         for start in range(0, known, BLOCK):
             stop = min(known, start + BLOCK)
-            now, before = states(natives[start:stop]), self._snapshots[start:stop]
+            objects = natives[start:stop]
+            if start // BLOCK in trusted and all(map(operator.is_, objects, self._natives[start:stop])):
+                continue
+            now, before = states(objects), self._snapshots[start:stop]
             if not _equal(now, before):
                 yield from (start + i for i in range(stop - start) if not _equal(now[i], before[i]))
+
+
+def trusted_blocks(cut: Sequence[range], turn: int) -> set[int]:
+    """The blocks within these runs of messages, but for the few whose turn it is to be compared.
+
+    Looking into every message that left the request long ago would take most of a warm turn.
+    """
+    blocks = (n for run in cut for n in range(-(-run.start // BLOCK), run.stop // BLOCK))
+    return {number for number in blocks if (number - turn) % ROUND}
 
 
 def _equal(one: Any, other: Any) -> bool:
