@@ -19,7 +19,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, median
 from time import perf_counter
-from timeit import repeat
+from timeit import timeit
 from typing import Any, NamedTuple, TypeVar
 
 import tiktoken
@@ -48,14 +48,12 @@ class Case:
     turns: int = 200
     budget: int = 100_000
     peer_turns: int = 10
+    cold_builds: int = 5
 
 
 class Timings(NamedTuple):
-    cold: float
     turns: list[float]
     rewrites: int
-    longest_stall: float
-    tokenizer_pass: float
 
 
 def tokenizer() -> tiktoken.Encoding:
@@ -132,32 +130,52 @@ def ready_builder(case: Case) -> ContextBuilder:
     return builder
 
 
-def time_builder(case: Case) -> Timings:
+def time_turns(case: Case) -> Timings:
     builder, (messages, lengths) = ready_builder(case), history(case)
-    builds, rewrites, stalls = [], [], [0.0]
-
-    async def heartbeat() -> None:
-        while True:
-            start = perf_counter()
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            stalls.append(perf_counter() - start - HEARTBEAT_SECONDS)
+    builds, rewrites = [], []
 
     async def converse() -> None:
-        beating = asyncio.create_task(heartbeat())
-        await asyncio.sleep(0)  # let it start, so that it sees the cold build's first stall
         for length in lengths:
             so_far, start = messages[:length], perf_counter()
             built = await builder.build(so_far, session="speed")
             builds.append(perf_counter() - start)
             rewrites.append(built.ledger.prefix.broken)
-        await asyncio.sleep(2 * HEARTBEAT_SECONDS)  # and the last
-        beating.cancel()
 
     asyncio.run(converse())
-    encode = tokenizer().encode_ordinary
-    written = [text for message in convert_to_messages(messages[: lengths[0]]) for text in texts(message)]
-    one_pass = min(repeat(lambda: sum(len(encode(text)) for text in written), number=1, repeat=2))
-    return Timings(builds[0], builds[1:], sum(rewrites), max(stalls), one_pass)
+    return Timings(builds[1:], sum(rewrites))
+
+
+def time_cold(case: Case) -> tuple[float, float]:
+    """In seconds, and in passes of the tokenizer over the history, timed just before and just after."""
+    builder, (messages, lengths) = ready_builder(case), history(case)
+    first, encode = messages[: lengths[0]], tokenizer().encode_ordinary
+    written = [text for message in first for text in texts(convert_to_messages([message])[0])]
+
+    def one_pass() -> float:
+        return timeit(lambda: sum(len(encode(text)) for text in written), number=1)
+
+    before, start = one_pass(), perf_counter()
+    builder.build_sync(first, session="speed")
+    cold = perf_counter() - start
+    return cold, cold / fmean([before, one_pass()])
+
+
+def longest_stall(case: Case) -> float:
+    """Apart from the timings, since a heartbeat takes the interpreter's lock from the build."""
+    builder, (messages, lengths) = ready_builder(case), history(case)
+    stalls = [0.0]
+
+    async def converse() -> None:
+        for length in lengths[:TURNS_WHEN_GROWN]:
+            building = asyncio.create_task(builder.build(messages[:length], session="speed"))
+            while not building.done():
+                start = perf_counter()
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                stalls.append(perf_counter() - start - HEARTBEAT_SECONDS)
+            building.result()
+
+    asyncio.run(converse())
+    return max(stalls)
 
 
 def time_peer(case: Case) -> list[float]:
@@ -200,8 +218,8 @@ def alone(measure: Callable[[Case], T], case: Case) -> T:
 
 
 def figures(case: Case) -> dict[str, str]:
-    grown = replace(case, messages=GROWTH * case.messages, turns=TURNS_WHEN_GROWN)
-    ours, peer, ours_grown = alone(time_builder, case), alone(time_peer, case), alone(time_builder, grown)
+    grown = replace(case, messages=GROWTH * case.messages, turns=TURNS_WHEN_GROWN, cold_builds=1)
+    ours, peer, ours_grown = alone(time_turns, case), alone(time_peer, case), alone(time_turns, grown)
     found = {}
     for name, average in (("median", median), ("mean", fmean)):
         found[f"{name} turn, ms"] = f"{1000 * average(ours.turns):,.1f}"
@@ -210,11 +228,12 @@ def figures(case: Case) -> dict[str, str]:
     found["turns that rewrote the prefix"] = str(ours.rewrites)
     for sized, timings in ((case, ours), (grown, ours_grown)):
         at = f"{sized.messages:,} messages:"
-        found[f"{at} cold build, s"] = f"{timings.cold:,.2f}"
-        found[f"{at} cold build, tokenizer passes"] = f"{timings.cold / timings.tokenizer_pass:,.1f}"
+        seconds, passes = zip(*(alone(time_cold, sized) for _ in range(sized.cold_builds)), strict=True)
+        found[f"{at} cold build, s"] = f"{median(seconds):,.2f}"
+        found[f"{at} cold build, tokenizer passes"] = f"{median(passes):,.1f}"
         found[f"{at} median of {sized.turns} turns, ms"] = f"{1000 * median(timings.turns):,.1f}"
         found[f"{at} peak memory, MB"] = f"{alone(peak_megabytes, sized):,.1f}"
-        found[f"{at} longest event-loop stall, ms"] = f"{1000 * timings.longest_stall:,.1f}"
+        found[f"{at} longest event-loop stall, ms"] = f"{1000 * alone(longest_stall, sized):,.1f}"
     return found
 
 
@@ -225,7 +244,7 @@ def main() -> None:
     options = parser.parse_args()
     case = Case(options.policy)
     if options.small:
-        case = replace(case, messages=100, turns=20, budget=4000, peer_turns=2)
+        case = replace(case, messages=100, turns=20, budget=4000, peer_turns=2, cold_builds=1)
     try:
         resolve(case.policy)
         columns = [figures(replace(case, langchain=langchain)) for langchain in (False, True)]
