@@ -48,6 +48,7 @@ _MOVING = frozenset(
     """)
 )
 _WHERE = re.compile(r"\W*where\b", re.IGNORECASE)
+_ONE_NUMBER = re.compile(r"\bhow many (?P<unit>\w+)|\b(?:which|what) (?P<label>\w+) (?:does|is)\b")
 
 
 class Claim(NamedTuple):
@@ -59,6 +60,7 @@ class Claim(NamedTuple):
 
 class Reader:
     def __init__(self, question: str, sentences: Iterable[str]) -> None:
+        self._asked, self._wants_number = set(terms(question)), _ONE_NUMBER.search(question.casefold())
         self._moving = set(_MOVING) if _WHERE.match(question) else set()
         if self._moving:
             # Any other verb counts as one of moving if these texts use it with their known places.
@@ -77,7 +79,7 @@ class Reader:
         if placed and len(placed["place"].split()) <= 3 and terms(placed["verb"])[0] in self._moving:
             return Claim((_subject(placed["subject"]), "place"), vague=False)
         if not (setting := _SETTING.fullmatch(core)):
-            return None
+            return self._number_claim(core.casefold().split())
         # The value may differ in one slot only. "5 for guests" does not replace "9 for staff".
         words = setting["value"].split()
         numbers = [word for word in words if re.search(r"\d", word)]
@@ -92,6 +94,17 @@ class Reader:
         subject = _subject(setting["subject"])
         # "Ada is 40" and "Ada is 170" may both hold. "Ada's age is 40" names what it sets.
         return Claim((subject, frame), vague=frame == ("word",) or len(keywords(" ".join(subject))) < 2)
+
+    def _number_claim(self, words: list[str]) -> Claim | None:
+        """Whatever the verb, if the question wants one number: "which port does", "how many calls"."""
+        if not (wanted := self._wants_number):
+            return None
+        for place in range(3, len(words)):
+            before, number, after = words[:place], words[place], words[place + 1 :]
+            named = before[-1] == wanted["label"] or after[:1] == [wanted["unit"]]
+            if named and number[0].isdigit() and not self._asked >= set(terms(number)):
+                return Claim((_subject(" ".join(before)), "#", *after), vague=True)
+        return None
 
 
 def _core(sentence: str) -> str:

@@ -24,6 +24,8 @@ def kept(question, *texts):
         ("Who is the release manager?", "The release manager is Ines.", "The release manager is Tom Berg."),
         ("What is the upload limit?", "The upload limit is 5 MB.", "Sorry. The upload limit is 20 MB."),
         ("What is the badge colour?", "The badge colour is red.", "The badge colour is now blue."),
+        ("Which port does Atlas use?", "Atlas listens on port 8080.", "Atlas now listens on port 9090."),
+        ("How many calls does the API take?", "The API allows 50 calls.", "The API now allows 80 calls."),
         ("Where is the projector?", "The projector was moved to the annex.", "The projector went to room 4."),
     ],
 )
@@ -58,6 +60,14 @@ def test_a_superseded_fact_goes_and_the_ledger_names_its_successor(question, old
         ("What was the Atlas port at first?", "The Atlas port is 8080.", "The Atlas port is now 9090."),
         ("What is the guest limit?", "The guest limit is 5 on Mondays.", "The guest limit is 9 on Sundays."),
         ("What is the mail server like?", "The mail server is slow.", "The mail server is old."),
+        ("Which port does Atlas use?", "Atlas listens on port 8080.", "Atlas listens on port 9090."),
+        ("Which ports does Atlas use?", "Atlas listens on port 8080.", "Atlas now listens on port 9090."),
+        ("How often does a pump run?", "We run the pump 3 daily.", "We now run the pump 4 daily."),
+        (
+            "How many calls does the API take?",
+            "The API allows 50 calls.",
+            "The API now allows 8 calls a day.",
+        ),
         ("What does Ada like?", "Ada likes tea.", "Ada likes chess."),
         ("Who are the project members?", "The project members are Ada.", "The project members are also Bo."),
         ("Where is Ada?", "Ada went to the lab.", "Ada apologised to the customer."),
