@@ -1,0 +1,27 @@
+"""The declared ranges against the versions that are tested."""
+
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from support import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+TESTED = dict(
+    line.lower().split("==") for line in (ROOT / "constraints.txt").read_text().split("\n") if "==" in line
+)
+
+
+def test_a_plain_install_admits_the_tested_versions_and_no_tokenizers_with_another_api():
+    ranges = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
+    assert all(TESTED[name] in admitted for name, admitted in ranges.items())
+    assert "1.0.0" not in ranges["tokenizers"]
+
+
+@pytest.mark.parametrize("extra", ["langchain", "openai", "anthropic", "pydantic-ai", "openai-agents"])
+def test_an_integration_admits_nothing_older_than_was_tested(extra):
+    (wanted,) = map(Requirement, PROJECT["optional-dependencies"][extra])
+    tested = Version(TESTED[wanted.name])
+    assert tested in wanted.specifier and f"{tested.major}.{tested.minor - 1}" not in wanted.specifier
