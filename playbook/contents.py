@@ -59,7 +59,10 @@ class Contents:
     def retired_entries(self) -> list[Entry]:
         """In the order of `retired`."""
         name = self.archive.name
-        found = [read_entries(Document(each.text, f"{name}, text of {each.id}")) for each in self.retired]
+        found = [
+            read_entries(Document(each.text, f"{name}, text of {each.id}"), retired=True)
+            for each in self.retired
+        ]
         for index, entries in enumerate(found):
             if len(entries) != 1:
                 raise self.archive.error(index, "text", "text must hold exactly one entry")

@@ -69,7 +69,7 @@ def plan(
     changes = [*asked, *(c for name, group in groups.items() for c in _changes(group, grounds.get(name)))]
     contradictions = list(_contradictions(staying, words))
     flagged = {name for finding in contradictions for name in finding.entries}
-    similar = list(_similar([entry for entry in staying if entry.id not in flagged], words))
+    similar = list(_similar([entry for entry in staying if entry.id not in flagged and not entry.cut], words))
     mentions = [*(c.entries for c in changes), *(f.entries for f in (*contradictions, *similar))]
     return Plan(
         today=today,
@@ -92,7 +92,8 @@ def _grouped(keyed: Iterable[tuple[Hashable, T]]) -> Iterable[list[T]]:
 
 def _duplicates(entries: Sequence[Entry], words: dict[str, wording.Words]) -> Iterator[list[Entry]]:
     """Every entry in one group, led by the one that stays."""
-    for group in _grouped(((e.parts, e.section.casefold(), words[e.id]), e) for e in entries):
+    yield from ([entry] for entry in entries if entry.cut)
+    for group in _grouped(((e.parts, e.section.casefold(), words[e.id]), e) for e in entries if not e.cut):
         first, *rest = most_helpful_first(group)
         yield [first, *(entry for entry in rest if not entry.pinned)]
         yield from ([entry] for entry in rest if entry.pinned)

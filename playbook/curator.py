@@ -51,6 +51,8 @@ def check(changes: Sequence[Change], contents: Contents) -> None:
         named, action = contents.named(change.entries), change.action
         if action == "merge" and (len(named) < 2 or len({entry.parts for entry in named}) > 1):
             raise InvalidInput("a merge must name two or more entries of one scope")
+        if action == "merge" and (cut := [entry.id for entry in named if entry.cut]):
+            raise InvalidInput(f"YAML leaves out part of {cut[0]}; put it in quotes before it is merged")
         if action != "merge" and len(named) != (action != "add"):
             raise InvalidInput(f"{action} must name {'no' if action == 'add' else 'exactly one'} entry")
         if bool(change.rule) != (action in ("add", "update")):

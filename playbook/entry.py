@@ -49,6 +49,7 @@ class Entry:
     harmed: int = 0
     pinned: bool = False
     other: Mapping[str, Any] = field(default_factory=dict)  # the source, and keys of the user's own
+    cut: bool = False  # YAML seems to have left out words, so this may not be what was meant
 
     @property
     def parts(self) -> frozenset[str]:
@@ -87,9 +88,12 @@ def free_id(wanted: str, taken: Container[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def read_entries(document: Document) -> list[Entry]:
+def read_entries(document: Document, retired: bool = False) -> list[Entry]:
     """In the file's order. An entry without an id gets one from its wording, the same in every process."""
-    rows = [_read_fields(document, index) for index in range(len(document.items))]
+    rows = [
+        {"cut": not retired and _warn_if_cut(document, index)} | _read_fields(document, index)
+        for index in range(len(document.items))
+    ]
     places: dict[str, int] = {}
     for index, row in enumerate(rows):
         if "id" in row and (first := places.setdefault(row["id"], index)) != index:
@@ -101,6 +105,17 @@ def read_entries(document: Document) -> list[Entry]:
             row["id"] = free_id(f"pb-{mark}", places)
             places[row["id"]] = index
     return [Entry(**row) for row in rows]
+
+
+def _warn_if_cut(document: Document, index: int) -> bool:
+    tree, cut = document.tree, False
+    for written, at, word in tree.dropped(document.items[index]):
+        if (key := key_name(written)) in ("rule", "scope", "section"):
+            lost = f"{word!r:.40}{' and the rest of the line' * word.startswith('#')}"
+            cause = f"YAML leaves {lost} out of the {key}; put the whole {key} in quotes"
+            warnings.warn(str(tree.error(at, cause)), stacklevel=1)
+            cut = True
+    return cut
 
 
 def _read_fields(document: Document, index: int) -> dict[str, Any]:

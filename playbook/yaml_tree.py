@@ -23,6 +23,7 @@ _FORBIDDEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\uff
 # What pasting from a web page or a chat leaves. YAML's own complaints about these name other things.
 _NO_BREAK = re.compile(r"^[ \t-]*+(?:[\w-]++:)?[\xa0\u2007\u202f]", re.MULTILINE)
 _NO_BREAK_CAUSE = "YAML does not take a no-break space for a space; type the line again"
+_HASH_WORD = re.compile(r"(?:[ \t]*\n( +)|[ \t]+)(#[^\s#]\S*)")  # "#releases", unlike "# A comment."
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}|-?[0-9]{1,9}\.[0-9]{1,6}")
 _CONSTANTS = {"true": True, "false": False} | dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z][A-Za-z0-9_-]*")
@@ -37,9 +38,22 @@ class Node:
     flow: bool = False
     size: int = 1  # with aliases expanded
     depth: int = 0
+    target: "Node | None" = None  # of an alias
 
     def pairs(self) -> Iterator[tuple["Node", "Node"]]:
         return zip(self.children[::2], self.children[1::2], strict=True)
+
+    def fields(self) -> dict[str, tuple["Node", "Node"]]:
+        """A mapping's keys and values where they are written, which may be behind an alias or `<<`."""
+        own: dict[str, tuple[Node, Node]] = {}
+        for key, value in (self.target or self).pairs():
+            value = value.target or value
+            if key.value != "<<":
+                own[str(key.value)] = (key, value)
+                continue
+            for base in value.children if isinstance(value.value, list) else [value]:
+                own = base.fields() | own
+        return own
 
 
 class Tree:
@@ -49,6 +63,9 @@ class Tree:
         self.root = Node(None, len(text), len(text))
         self._anchors: dict[str, Node] = {}
         self._aliased = 0
+        self._tagged: set[Node] = set()
+        self._unused_anchors: set[Node] = set()
+        self._hashes: dict[Node, re.Match[str]] = {}
         if found := _FORBIDDEN.search(text):
             raise self.error(found.start(), f"YAML cannot hold the character U+{ord(found[0]):04X}")
         try:
@@ -61,6 +78,19 @@ class Tree:
 
     def error(self, at: int, cause: str) -> InvalidInput:
         return InvalidInput(f"{self.name}, line {self.line(at)}: {cause}")
+
+    def dropped(self, mapping: Node) -> Iterator[tuple[str, int, str]]:
+        """Words that look like part of a value, but that YAML leaves out: the key, the place and the word."""
+        if not (self._tagged or self._unused_anchors or self._hashes):
+            return
+        for name, (key, value) in mapping.fields().items():
+            if value in self._tagged or value in self._unused_anchors:
+                yield name, value.start, self.text[value.start : value.end].split()[0]
+            elif found := self._hashes.get(value):
+                # On the next line, it continues the text only if it is indented beyond the key.
+                column = key.start - self.text.rfind("\n", 0, key.start) - 1
+                if found[1] is None or len(found[1]) > column:
+                    yield name, found.start(2), found[2]
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InvalidInput:
         at = min(error.problem_mark.index if error.problem_mark else 0, len(self.text) - 1)
@@ -91,6 +121,8 @@ class Tree:
             node.size += len(event.value)
             if event.style in ("|", ">"):  # its end mark lies after the blank lines that follow
                 node.end = node.start + len(self.text[node.start : node.end].rstrip(" \n"))
+            elif not event.style:
+                self._note_dropped(node, event)
         elif depth < MAX_DEPTH:
             while not isinstance(inner := next(events), yaml.CollectionEndEvent):
                 node.children.append(self._node(inner, events, depth + 1))
@@ -106,10 +138,20 @@ class Tree:
             self._anchors[event.anchor] = node
         return node
 
+    def _note_dropped(self, unquoted: Node, event: Any) -> None:
+        if event.tag and event.tag != "tag:yaml.org,2002:str":
+            self._tagged.add(unquoted)
+        if event.anchor:
+            self._unused_anchors.add(unquoted)
+        if found := _HASH_WORD.match(self.text, unquoted.end):
+            self._hashes[unquoted] = found
+
     def _resolve(self, alias: Node, name: str) -> None:
         if (target := self._anchors.get(name)) is None:
             raise self.error(alias.start, f"no anchor is called {name}; quote a text that starts with *")
         alias.value, alias.size, alias.depth = target.value, target.size, target.depth
+        alias.target = target
+        self._unused_anchors.discard(target)
         self.aliases.append(alias)
         self._aliased += target.size
         if self._aliased > MAX_ALIASED:

@@ -75,3 +75,43 @@ def test_a_gzipped_playbook_is_not_overwritten_with_plain_text(tmp_path):
     path.write_bytes(packed)
     assert "gunzip it first" in command("playbook", "add", path, "Two.").stderr
     assert path.read_bytes() == packed
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "word"),
+    [
+        ("rule: Post notices in #releases and tag on-call.", 2, "#releases"),
+        ("rule: Post notices in\n    #releases", 3, "#releases"),
+        ("rule: !important Post notices in", 2, "!important"),
+        ("rule: &more Post notices in", 2, "&more"),
+        ("<<: {rule: !important Post notices in}", 2, "!important"),
+        ("text: &t Post notices in #releases\n  rule: *t", 2, "#releases"),
+        ("rule: Post notices in\n  scope: #releases", 3, "#releases"),
+    ],
+)
+def test_a_rule_that_yaml_cuts_gets_a_warning_and_is_never_merged(book, text, line, word):
+    book.path.write_text(f"- id: a\n  {text}\n- id: b\n  rule: Post notices in\n")
+    with pytest.warns(UserWarning, match=f"playbook.yaml, line {line}: YAML leaves '{word}'.* in quotes"):
+        plan = book.plan("--apply")
+        assert (plan["changes"], plan["similar"]) == ([], [])
+        with pytest.raises(InvalidInput, match="leaves out part of a"):
+            book.plan("--merge", "b,a")
+    assert text in book.path.read_text()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rule: Use C#.  # Why not.",
+        "rule: Use C#.  ## Why not.",
+        "rule: 'Use C#.' #why",
+        "rule: Use C#.\n  #scope: old",
+        "rule: !!str Use C#.\n  source: issue #12",
+        "rule: &r Use C#.\n  again: *r",
+    ],
+)
+def test_ordinary_comments_and_anchors_get_no_warning(book, text):
+    book.path.write_text(f"- id: a\n  rule: Use C#.\n- id: b\n  {text}\n")
+    assert [change["entries"] for change in book.plan("--apply")["changes"]] == [["a", "b"]]
+    assert len(book.json("list", "--archived")) == 1
