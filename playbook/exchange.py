@@ -29,6 +29,8 @@ _ACE_COUNTS = re.compile(r"helpful\s*=\s*(\d{1,15})[\s,]+harmful\s*=\s*(\d{1,15}
 _MARKER = re.compile(r"\s*(?:[-*+]|\d+[.)])(?:\s+|$)")
 _PILED_BULLETS = re.compile(rf"(?:\s*+[-*+]\s){{{MAX_DEPTH + 1},}}+\s*+[^-*]")  # very slow to parse
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n\w[\w-]*:.*?\n---[ \t]*\n", re.DOTALL)
+_YAML_KEY = re.compile(r"""\{?\s*["']?[\w-]+["']?:\s""")
+_YAML_RULE = re.compile(r"(?:^|^\{|, )rule:\s", re.MULTILINE)
 # A copy from a terminal or a web page leaves these, and they would hide a bullet inside the one before.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MARGIN = re.compile(r"^[ \xa0]*+(?:(?:[-*+]|#{1,6}|\d{1,9}[.)])[ \xa0]+)?", re.MULTILINE)
@@ -45,9 +47,21 @@ def read_rules(path: Path) -> Found:
     lines = _MARGIN.sub(lambda found: found[0].replace("\xa0", " "), text).split("\n")
     first = next((line for line in lines if _ACE_BULLET.match(line) or _MARKER.match(line)), "")
     found = (_read_ace if _ACE_BULLET.match(first) else _read_markdown)(lines, name)
+    if _is_yaml(path, [entry.rule for entry in found.entries]):
+        raise InvalidInput(
+            f"{name}: it is a YAML playbook, and import reads Markdown or ACE lines; "
+            "copy its entries, or import what `turnbudget playbook export` prints for it"
+        )
     if not found.entries:
         raise InvalidInput(f"{name}: found no rules; expected Markdown bullets or ACE lines: [id-00001] rule")
     return found
+
+
+def _is_yaml(path: Path, bullets: Sequence[str]) -> bool:
+    """A YAML list is Markdown too, and each entry would become a rule, keys and all."""
+    if {".yaml", ".yml"} & {suffix.lower() for suffix in path.suffixes}:
+        return any(map(_YAML_KEY.match, bullets)) or any(map(_YAML_RULE.search, bullets))
+    return bool(bullets) and all(map(_YAML_RULE.search, bullets))
 
 
 def _read_ace(lines: Sequence[str], name: str) -> Found:

@@ -99,3 +99,25 @@ def test_the_large_ace_playbook_loses_only_its_repeats(book):
     book.run("curate", "--apply")
     assert sorted(letters(rule) for (rule,) in picked(book, "rule")) == sorted(distinct)
     assert len(distinct) == 309
+
+
+@pytest.mark.parametrize("name", ["other.yaml", "pasted.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        (SAMPLES / "playbook.yaml").read_text(),
+        "version: 1\nentries:\n  - {id: a, rule: One.}\n",
+        "- rule: One.\n",
+    ],
+    ids=["sample", "braces", "bare"],
+)
+def test_a_yaml_playbook_is_refused(book, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InvalidInput, match=f"{name}: it is a YAML playbook"):
+        book.run("import", tmp_path / name)
+    assert not book.path.exists()
+
+
+def test_markdown_with_colons_is_not_taken_for_yaml(book, tmp_path):
+    (tmp_path / "rules.md").write_text("- Rule: be brief.\n- rule: be kind.\n- tests: run them.\n")
+    assert "Imported 3 rules" in book.run("import", tmp_path / "rules.md")
