@@ -155,9 +155,14 @@ def _contradictions(entries: Sequence[Entry], words: dict[str, wording.Words]) -
 def _similar(entries: Sequence[Entry], words: dict[str, wording.Words]) -> Iterator[Finding]:
     """Only a reader can tell whether these repeat, oppose or complement each other."""
     listed: set[str] = set()
+    sections = {entry.id: entry.section.casefold() for entry in entries}
     for scoped in _grouped((e.parts, e.id) for e in entries if len(words[e.id]) >= SIMILAR_WORDS):
         keyed = ((key, name) for name in scoped for key in dict.fromkeys(wording.neighbours(words[name])))
         for group in _grouped(keyed):
             if group[1:] and not listed.issuperset(group):
                 listed.update(group)
-                yield Finding(entries=group, grounds="at most one word apart")
+                grounds = "at most one word apart"
+                if len({words[name] for name in group}) == 1:
+                    apart = len({sections[name] for name in group}) > 1
+                    grounds = "the same words" + ", but in different sections" * apart
+                yield Finding(entries=group, grounds=grounds)

@@ -32,6 +32,18 @@ _OPPOSITES = {
     **{"optional": "required", "without": "with"},
 }
 _NUMBERS = _set("zero one two three four five six seven eight nine ten twelve twenty hundred once twice")
+_SECONDS = {  # in each unit of time
+    name: seconds
+    for seconds, names in {
+        "0.001": "ms millisecond milliseconds",
+        "1": "s sec secs second seconds",
+        "60": "m min mins minute minutes",
+        "3600": "h hr hrs hour hours",
+        "86400": "d day days",
+        "604800": "week weeks",
+    }.items()
+    for name in names.split()
+}
 _FUNCTION_WORDS = _EMPTY | _set(
     "and are as at be by can for from how i in is it me my of on or our that this to we what which who with"
 )
@@ -45,6 +57,7 @@ _WITHIN_A_PLACE = re.compile(
     r"(?i)\bwithin\b(?! \W?\d| (?:\S+ ){0,2}(?:second|minute|hour|day|week|month|year))"
 )
 _EMPHASIS = re.compile(r"^\*\*(?=\w)|(?<=\w)\*\*(?=\W*$)")
+_WITH_UNIT = re.compile(r"(\d[\d.,]*)-?([a-z]+)")
 _FLAG = re.compile(r"--?[^\W\d].*")
 
 
@@ -94,7 +107,7 @@ def _extend(words: list[str], word: str) -> None:
 
 def particulars(words: Words) -> Particulars:
     return Particulars(
-        tuple(filter(_is_number, words)),
+        tuple(filter(_is_number, _units_as_numbers(words))),
         tuple(sorted(filter(_FLAG.fullmatch, words))),
         sum(word in _NEGATIONS or word in _OPPOSITES for word in words),
     )
@@ -104,11 +117,22 @@ def _is_number(word: str) -> bool:
     return word in _NUMBERS or any(map(str.isdigit, word))
 
 
+def _units_as_numbers(words: Words) -> list[str]:
+    """A unit of time belongs to its number, however it is spelt: `2m` and `2 minutes` are both 2, 60."""
+    found: list[str] = []
+    for before, word in itertools.pairwise(("", *words)):
+        if (joined := _WITH_UNIT.fullmatch(word)) and joined[2] in _SECONDS:
+            found += [joined[1], _SECONDS[joined[2]]]
+        else:
+            found.append(_SECONDS[word] if word in _SECONDS and _is_number(before) else word)
+    return found
+
+
 def subject(words: Words) -> Words:
     """What a rule is about, without its particulars."""
     rest = (
         re.sub(r"[\d.,]*\d", "", _OPPOSITES.get(word, word))
-        for word in words
+        for word in _units_as_numbers(words)
         if word in _OPPOSITES
         or not (word in _NEGATIONS or word in _NUMBERS or word in _TOTAL or _FLAG.fullmatch(word))
     )

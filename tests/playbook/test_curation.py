@@ -103,6 +103,9 @@ def test_near_duplicates_merge_into_the_more_helpful(book, one, other):
     [
         ("Retry 3 times.", "Retry 5 times.", "number"),
         ("Retry three times.", "Retry five times.", "number"),
+        ("Set the timeout to 30s.", "Set the timeout to 60 seconds.", "number"),
+        ("Wait 5 seconds.", "Wait 5 min.", "number"),
+        ("Wait five minutes.", "Wait 1h.", "number"),
         ("Use Python 3.1.", "Use Python 3.11.", "number"),
         ("Wait 1.5s, then 2s.", "Wait 2s, then 1.5s.", "number"),
         ("Push with `--force`.", "Push with `--force-with-lease`.", "flag"),
@@ -153,6 +156,15 @@ def test_rules_a_word_apart_are_shown_to_a_person_who_may_merge_them(book):
     book.plan("--check")
     book.plan("--apply", "--merge", "a,b")
     assert book.counts("helped") == {"a": 2}
+
+
+def test_the_same_rule_in_two_sections_is_listed_as_that(book):
+    [found] = pair(book, RULE, RULE, section="Review")["similar"]
+    assert found["grounds"] == "the same words, but in different sections"
+
+
+def test_one_duration_spelt_two_ways_is_no_contradiction(book):
+    assert pair(book, "Wait 30s.", "Wait 30 seconds.")["contradictions"] == []
 
 
 def test_merges_keep_to_a_scope_and_a_section_and_spare_pinned_entries(book):
