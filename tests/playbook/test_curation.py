@@ -214,3 +214,11 @@ def test_add_refuses_a_repeat_and_an_id_that_is_or_was_in_use(sample):
             sample.run("add", *arguments)
     name = sample.run("add", "New.", "--scope", "x:y", "--pinned", "--source", "review").strip()
     assert sample.entries()[name].items() >= {"scope": "x:y", "pinned": True, "source": "review"}.items()
+
+
+@pytest.mark.parametrize("curated", [False, True])
+def test_rewording_keeps_the_counts_only_once_the_id_is_written_down(book, curated):
+    book.write({"rule": "Be brief."}).turn()
+    book.run("curate", *["--apply"] * curated)
+    book.path.write_text(book.path.read_text().replace("brief", "short"))
+    assert [entry["used"] for entry in book.entries().values()] == [int(curated)]
