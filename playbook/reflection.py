@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationError
 
 from turnbudget.harness.counter import Counter
+from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.ledger import AuxiliaryCall, LedgerEntry, Outcome
+from turnbudget.harness.ledger import AuxiliaryCall, LedgerEntry, Outcome, Usage
 from turnbudget.harness.ledger_log import LedgerWriter
 from turnbudget.harness.messages import digest_of, read_message
 from turnbudget.harness.terminal import printable
@@ -116,9 +117,11 @@ async def _ask(
     entry.auxiliary.append(call)
     try:
         reply = await model.ainvoke([("system", brief), ("user", prompt)])
-        call.usage = reported_usage(reply)
+        call.usage, text = reported_usage(reply), str(getattr(reply, "text", reply))
+        if call.usage is None:  # or the reports would take the call for free
+            call.usage, call.estimated = await asyncio.to_thread(_estimated, brief, prompt, text), True
         try:
-            return read(str(getattr(reply, "text", reply)))
+            return read(text)
         except InvalidInput as error:
             raise InvalidInput(f"the {role}'s reply was refused, so nothing was changed: {error}") from None
     except BaseException as error:
@@ -126,6 +129,11 @@ async def _ask(
         raise
     finally:
         call.duration_ms = _ms_since(started)
+
+
+def _estimated(brief: str, prompt: str, reply: str) -> Usage:
+    count = counter_loader("estimate")().text
+    return Usage(input_tokens=count(brief) + count(prompt), output_tokens=count(reply))
 
 
 def _ms_since(started: float) -> float:

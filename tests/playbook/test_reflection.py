@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.language_models import FakeListChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage
 
 from support import ROOT, command, tool_loop
@@ -83,6 +83,16 @@ def test_proposals_wait_for_approval_and_the_calls_are_in_the_ledger(book, playb
     assert_review_was_applied(book)
 
 
+def test_a_call_without_reported_usage_is_estimated_even_if_its_reply_is_refused(playbook, tmp_path):
+    playbook.reflect_sync(RUN, full_review(), ledger=tmp_path / "l")
+    with pytest.raises(InvalidInput):
+        silent = FakeListChatModel(responses=[json.dumps(verdicts()), "No idea."])
+        playbook.reflect_sync(RUN, silent, ledger=tmp_path / "l")
+    reported, counted = (entry.auxiliary for entry in read_ledger(tmp_path / "l"))
+    assert [call.estimated for call in (*reported, *counted)] == [False, False, True, True]
+    assert all(call.usage.input_tokens > 100 > call.usage.output_tokens > 0 for call in counted)
+
+
 def test_approval_can_be_turned_off(book, playbook):
     playbook.reflect_sync(RUN, full_review(), scope="repo:shop", require_approval=False)
     assert_review_was_applied(book)
@@ -141,6 +151,19 @@ def test_overlapping_candidates_are_added_once_and_known_or_retired_rules_not_at
     playbook.reflect_sync(RUN, model, require_approval=False)
     assert list(book.entries())[:-1] == ["a", "b", "c", "pin", "far"]
     assert "ock the table" in book.json("list")[-1]["rule"]
+
+
+def test_a_model_that_blends_two_rules_but_names_one_loses_neither(book, playbook):
+    before, blend = book.entries(), "Back up first: take a backup."
+    with pytest.raises(InvalidInput, match=r"nothing was changed.*two or more"):
+        playbook.reflect_sync(
+            RUN, replying(verdicts(), changes(("merge", ["a"], blend))), require_approval=False
+        )
+    assert book.entries() == before
+    playbook.reflect_sync(
+        RUN, replying(verdicts(), changes(("update", ["a"], blend))), require_approval=False
+    )
+    assert book.entries()["a"]["rule"] == blend and book.counts("helped") == {"b": 1}
 
 
 def test_a_session_is_judged_on_what_it_was_sent_and_counts_once(book, playbook, chat):
