@@ -132,7 +132,9 @@ class Document:
         else:
             first = item.children[0].start
             margin = " " * (first - self._line_start(first))
-            at, text = self._line_end(item.end), "".join(f"{margin}{pair}\n" for pair in new)
+            # A comment that is indented beyond the keys stays with the value above it.
+            at = self._past_comments(item, len(margin))
+            text = "".join(f"{margin}{pair}\n" for pair in new)
         return [*splices, (at, at, text)]
 
     def _span(self, index: int) -> tuple[int, int]:
@@ -146,8 +148,11 @@ class Document:
         return start or dash, self._end(index)  # the comment that opens a file is about the file
 
     def _end(self, index: int) -> int:
-        below = re.compile(rf"(?: {{{self._margin() + 1},}}#.*\n)*")
-        found = below.match(self.text, self._line_end(self.items[index].end))
+        return self._past_comments(self.items[index], self._margin())
+
+    def _past_comments(self, item: Node, margin: int) -> int:
+        below = re.compile(rf"(?: {{{margin + 1},}}#.*\n)*")
+        found = below.match(self.text, self._line_end(item.end))
         assert found
         return found.end()
 
