@@ -58,10 +58,13 @@ def read_text(path: FilePath, limit: int = MAX_BYTES) -> str:
             data = _up_to(limit, gzip.GzipFile(fileobj=io.BytesIO(data)), f"{name}: gunzipped, it is")
         except (OSError, EOFError, zlib.error) as error:
             raise InvalidInput(f"{name}: its gzip data is damaged or cut short: {error}") from None
-    for signature, kind in _NOT_TEXT.items():
-        if re.match(signature, data):
-            raise InvalidInput(f"{name}: it is {kind}; give text, plain or gzipped")
+    if kind := binary_kind(data):
+        raise InvalidInput(f"{name}: it is {kind}; give text, plain or gzipped")
     return _decoded(data, name)
+
+
+def binary_kind(data: bytes | bytearray) -> str | None:
+    return next((kind for signature, kind in _NOT_TEXT.items() if re.match(signature, data)), None)
 
 
 def _up_to(limit: int, file: IO[bytes] | gzip.GzipFile, subject: str) -> bytearray:

@@ -20,7 +20,7 @@ import structlog
 from pydantic import ValidationError
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files import STANDARD_INPUT, name_of
+from turnbudget.harness.files import GZIP, STANDARD_INPUT, binary_kind, name_of
 from turnbudget.harness.ledger import FateChange, LedgerEntry
 
 LONGEST_LINE = 64_000_000  # with `ledger_text`, an entry can hold a whole conversation
@@ -28,6 +28,7 @@ LONGEST_RANGE = 10_000_000
 POLL_SECONDS = 0.2
 
 _VERSION: int = LedgerEntry.model_fields["version"].default
+_HEAD = 512  # bytes that tell what kind of file it is
 _OPENING = '{"version":'
 _MESSAGES = re.compile(r"m([0-9]{1,18})(?:\.\.m([0-9]{1,18}))?")
 
@@ -40,6 +41,9 @@ class LedgerWriter:
             try:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._path.open("ab").close()
+                if self._path.is_file():
+                    with self._path.open("rb") as file:
+                        _require_utf8(file.read(_HEAD), path)
             except OSError as error:
                 raise InvalidInput(f"cannot write the ledger {path}: {error.strerror}") from error
 
@@ -48,17 +52,42 @@ class LedgerWriter:
             # As ASCII, so that any id can be written, even one with a lone surrogate.
             fields = entry.model_dump(mode="json", exclude_none=True)
             line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
-            with self._lock, self._path.open("a+b", buffering=0) as file:
-                if file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    line = line if file.read(1) == b"\n" else b"\n" + line  # after a torn line
-                file.write(line)  # one append, so that processes do not interleave
+            try:
+                self._append(self._path, line)
+            except InvalidInput as error:  # converted while we ran; the reply is paid for, and must arrive
+                warnings.warn(str(error), stacklevel=1)
         if structlog.is_configured():
             structlog.get_logger("turnbudget").info("turn", **entry.model_dump(mode="json"))
         elif (logger := logging.getLogger("turnbudget")).isEnabledFor(logging.INFO):
             # Unconfigured, structlog would print on the host's standard output.
             quiet = structlog.wrap_logger(logger, processors=[structlog.processors.JSONRenderer()])
             quiet.info("turn", **entry.model_dump(mode="json"))
+
+    def _append(self, path: Path, line: bytes) -> None:
+        with self._lock, path.open("a+b", buffering=0) as file:
+            if file.tell():
+                file.seek(0)
+                _require_utf8(file.read(_HEAD), path)
+                file.seek(-1, os.SEEK_END)
+                line = line if file.read(1) == b"\n" else b"\n" + line  # after a torn line
+            file.write(line)  # one append, so that processes do not interleave
+
+
+def _require_utf8(head: bytes, path: str | os.PathLike[str]) -> None:
+    """A plain line at the end of any other file would make it unreadable."""
+    if head.startswith((b'{"', bytes(4))):
+        return
+    kind = "gzipped" if head.startswith(GZIP) else binary_kind(head)
+    if kind or not _encoding(head).startswith("utf-8"):
+        raise InvalidInput(
+            f"cannot add to the ledger {path}: it is {kind or _encoding(head)[:6].upper()}; "
+            "name a new file, or convert this one to plain UTF-8"
+        )
+
+
+def _encoding(head: bytes) -> str:
+    """Four zeros are what a crash leaves, and not UTF-32."""
+    return json.detect_encoding(head[:4]) if any(head[:4]) else "utf-8"
 
 
 def read_ledger(path: str | os.PathLike[str]) -> Iterator[LedgerEntry]:
@@ -102,7 +131,7 @@ def _lines(path: str | os.PathLike[str], follow: bool) -> Iterator[str | None]:
         piped = str(path) == STANDARD_INPUT
         file: Any = sys.stdin.buffer if piped else stack.enter_context(Path(path).open("rb"))
         data = stack.enter_context(gzip.open(file)) if file.peek(2)[:1] == b"\x1f" else file
-        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
+        text = io.TextIOWrapper(data, _encoding(data.peek(4)), errors="replace")
         stack.callback(text.detach)  # or it would close standard input
         line, growing = "", follow and not piped and Path(path).is_file()
         while True:

@@ -2,12 +2,13 @@
 
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 
 import pytest
 
-from support import FORMATS, build, command
+from support import FORMATS, build, builder, command
 from turnbudget import InvalidInput, read_ledger
 from turnbudget.harness import ledger_log
 
@@ -46,6 +47,33 @@ def test_a_torn_end_costs_only_its_own_entry(log, save):
     log.write_bytes(save(log.read_text())[:-15])
     with pytest.warns(UserWarning, match="line 3: .* cut short"):
         assert list(read_ledger(log)) == entries[:2]
+
+
+@pytest.mark.parametrize(
+    ("save", "kind"),
+    [
+        (SAVED["gzip"], "gzipped"),
+        (SAVED["UTF-16"], "UTF-16"),
+        (SAVED["UTF-16 without a mark"], "UTF-16"),
+        (lambda text: text.encode("utf-32-le"), "UTF-32"),
+        (lambda text: lzma.compress(text.encode()), "compressed with xz"),
+    ],
+)
+def test_a_ledger_that_a_plain_line_would_ruin_is_left_alone(log, save, kind):
+    running, saved = builder(50, ledger=log), save(log.read_text())
+    log.write_bytes(saved)
+    with pytest.raises(InvalidInput, match=f"cannot add to the ledger .*l: it is {kind};"):
+        append(log)
+    with pytest.warns(UserWarning, match=f"it is {kind};"):
+        running.build_sync([("user", "Hi.")])
+    assert log.read_bytes() == saved
+
+
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"\r\n", bytes(99)])
+def test_a_ledger_in_utf_8_takes_more_however_it_starts(log, start):
+    log.write_bytes(start + log.read_bytes())
+    written = append(log)
+    assert list(read_ledger(log))[3:] == [written]
 
 
 def test_standard_input_is_read_like_a_file_and_a_torn_line_is_a_warning(log):
