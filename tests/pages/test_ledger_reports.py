@@ -169,6 +169,7 @@ def test_turns_and_items_agree_with_the_rebuilt_turns(run, log, session, order):
     for item in ("m2", "m9"):
         left = next(turn for turn, fates in enumerate(turns, 1) if fates.get(item, ["kept"])[0] != "kept")
         answer = report(run, "l", "--why", item)["answer"]
+        assert report(run, "l", "--why", item)["complete"]
         assert f"{item} left the context on turn {left}" in answer and turns[-1][item][1] in answer
         assert ("folded into note:" in answer) == (session == "b")
     assert "m1 is in the context" in run("ledger", "l", "--why", 1)

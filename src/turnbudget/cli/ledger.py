@@ -162,16 +162,21 @@ def _print_item(rows: Iterable[Row], asked: str, as_json: bool) -> None:
     followed = Lives(1, EVENTS, CHARACTERS, only=item_id)
     for row in of_one_session(rows):
         followed.add(row)
+    gap = followed.gap
     if not (life := followed.lives.get(item_id)):
-        raise InvalidInput(
-            f"the session never held {item_id}; ids look like m7, record:ID, tool:NAME or rule:ID"
+        cause = (
+            f"the ledger {gap}, and the turns that it has do not name" if gap else "the session never held"
         )
+        raise InvalidInput(f"{cause} {item_id}; ids look like m7, record:ID, tool:NAME or rule:ID")
+    if gap:
+        warnings.warn(f"the ledger {gap}, so the history of {item_id} may be incomplete", stacklevel=1)
+    answer = verdict(item_id, life, followed.missing)
     if as_json:
         events = [{**event._asdict(), "time": event.time.isoformat()} for event in life.events]
-        found = {"id": item_id, "answer": verdict(item_id, life), "text": life.text, "events": events}
+        found = {"id": item_id, "answer": answer, "complete": not gap, "text": life.text, "events": events}
         print(json.dumps({"version": FORMAT_VERSION, **found, "events_left_out": life.skipped}, indent=2))
     else:
-        ledger_text.show_item(verdict(item_id, life), life, Console())
+        ledger_text.show_item(answer, life, Console())
 
 
 def _write_page(log: Path, selection: Selection, summary: Summary, out: Path) -> None:

@@ -1,16 +1,19 @@
 """When each item of a session entered the request, when it left, and why."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from turnbudget.harness.ledger import FateChange
 from turnbudget.harness.ledger_log import message_span
 from turnbudget.pages.ledger.rows import Row
 
 GONE = "no longer in the history that was given"
+RECENT_TURNS = 256  # how far out of order a turn may be written without passing for missing
 
 
 class Event(NamedTuple):
@@ -35,17 +38,24 @@ class Lives:
         self._items, self._events, self._characters, self._only = items, events, characters, only
         self.lives: dict[str, Life] = {}
         self.incomplete = False
+        self.missing: set[int] = set()  # the last turn of each stretch that the ledger lacks
+        self._seen: LRUCache[int, bool] = LRUCache(RECENT_TURNS)
         self._latest: Row | None = None
 
     def add(self, row: Row) -> None:
         entry, latest = row.entry, self._latest
+        self._seen[entry.turn] = True
+        self.missing.discard(entry.turn)
         if not (row.turn and row.built):
             return
         if latest is None or row.turn > latest.turn:
             self._latest = row
         elif entry.since is None and entry.time.timestamp() > latest.entry.time.timestamp():
             self.lives.clear()  # the session was forgotten, and its name used again
+            self.missing.clear()
             self._latest = row
+        if (base := entry.since or entry.turn - 1) and not self._seen.get(base):
+            self.missing.add(base)
         notes = [change for change in entry.changes if change.sources]
         named = set()
         for change in entry.changes:
@@ -60,6 +70,11 @@ class Lives:
             for item_id in self._followed([span]):
                 if (life := self.lives.get(item_id)) and life.text is None:
                     life.text = text[: self._characters]
+
+    @property
+    def gap(self) -> str:
+        """In words, if the ledger was rotated or lost a line."""
+        return f"lacks turn {max(self.missing)}" if self.missing else ""
 
     def _followed(self, ids: Iterable[str]) -> Iterator[str]:
         for item_id in ids:
@@ -100,7 +115,7 @@ def _holder(item_id: str, notes: list[FateChange]) -> str | None:
     return next((note_id for note in holders for note_id in note.ids), None)
 
 
-def verdict(item_id: str, life: Life) -> str:
+def verdict(item_id: str, life: Life, missing: Collection[int]) -> str:
     """The answer to "when did it leave, and why?" in a sentence."""
     last = life.events[-1]
     because = f" ({last.reason})" if last.reason else ""
@@ -115,6 +130,9 @@ def verdict(item_id: str, life: Life) -> str:
         left = event
     never = left is life.events[0] and left.fate != "withdrawn"
     when = f"has been left out since turn {left.turn}, where it first appears" if never else ""
+    before = max((event.turn for event in life.events if event.turn < left.turn), default=0)
+    if any(before < turn < left.turn for turn in missing):  # it may have left on a turn that is missing
+        when = f"was out of the context by turn {left.turn}"
     how = f"folded into {left.note}" if left.note else left.fate
     reason = left.reason or "replaced, or no longer given"
     return f"{item_id} {when or f'left the context on turn {left.turn}'}: {how} ({reason})."

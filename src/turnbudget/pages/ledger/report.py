@@ -98,10 +98,11 @@ def _view(log: str, key: Key, session: _Session) -> dict[str, Any]:
         "command": shlex.join(command),
         **session.timeline.data(),
         "incomplete": session.items.incomplete,
+        "gap": session.items.gap,
         "items": [
             [
                 item_id[:CHARACTERS],
-                verdict(item_id[:CHARACTERS], life)[: 3 * CHARACTERS],
+                verdict(item_id[:CHARACTERS], life, session.items.missing)[: 3 * CHARACTERS],
                 life.text,
                 [[event.turn, event.fate] for event in life.events],
             ]

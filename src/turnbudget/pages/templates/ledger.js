@@ -121,6 +121,7 @@ function showItems() {
   $("items").hidden = $("fates").hidden = !shown.length;
   $("found").textContent = !view.items ? "Choose a session above."
     : `${n(shown.length)} of ${counted(all.length, "item")}. Each strip runs from the first turn to the last; m7 is the message at index 7.` +
+      (view.gap ? ` The ledger ${view.gap}, so items and their histories may be incomplete.` : "") +
       (view.incomplete ? ` The page holds only the latest items. For any other: ${visible(view.command)} --why ID` : "");
 }
 

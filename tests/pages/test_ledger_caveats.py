@@ -1,0 +1,37 @@
+"""A ledger's reports say what a figure holds, and what they cannot know."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support import FORMATS, builder, tool_loop
+
+LOOP = tool_loop(FORMATS["openai"], 20)
+
+
+def play(session="s", **options):
+    fitter = builder(300, "protected(fill=1)", ledger="l", **options)
+    for turn in range(1, 21):
+        fitter.build_sync(LOOP[: 2 + 2 * turn], session=session)
+    return Path("l").read_text().splitlines(True)
+
+
+def why(run, item):
+    return json.loads(run("ledger", "l", "--why", item, "--json"))
+
+
+def test_an_items_history_in_a_rotated_ledger_claims_no_more_than_it_holds(run, visit):
+    lines = play()
+    whole = why(run, "m8")
+    left = whole["events"][-1]["turn"]
+    assert whole["complete"] and f"left the context on turn {left}" in whole["answer"]
+    for kept in (lines[: left - 2] + lines[left - 1 :], lines[left - 1 :]):
+        Path("l").write_text("".join(kept))
+        with pytest.warns(UserWarning, match=f"lacks turn {left - 1}, so the history of m8"):
+            found = why(run, "m8")
+        assert not found["complete"] and f"m8 was out of the context by turn {left}:" in found["answer"]
+    assert "turns that it has do not name m0" in run("ledger", "l", "--why", "m0")
+    run("ledger", "l", "--html", "out.html")
+    said = visit(Path("out.html")).inner_text("#items-card")
+    assert f"lacks turn {left - 1}" in said and "where it first appears" not in said
