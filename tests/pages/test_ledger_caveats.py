@@ -35,3 +35,19 @@ def test_an_items_history_in_a_rotated_ledger_claims_no_more_than_it_holds(run, 
     run("ledger", "l", "--html", "out.html")
     said = visit(Path("out.html")).inner_text("#items-card")
     assert f"lacks turn {left - 1}" in said and "where it first appears" not in said
+
+
+@pytest.mark.parametrize("session", ["s", None])
+def test_a_session_is_advised_only_where_there_was_none(run, session):
+    play(session)
+    said = run("ledger", "l")
+    assert "lower the policy's fill" in said and ("give a session" in said) == (session is None)
+
+
+def test_the_page_has_the_terminals_mean_and_clips_no_label(run, visit):
+    play(reserve=40)
+    total = next(line for line in run("ledger", "l").splitlines() if line.startswith("total")).split()[-1]
+    run("ledger", "l", "--html", "out.html")
+    page = visit(Path("out.html"))
+    assert page.inner_text(".tiles .figure") == total and "with 40 in reserve" in page.inner_text(".tiles")
+    assert page.locator("#chart text").evaluate_all("all => all.every((text) => text.getBBox().x >= 0)")

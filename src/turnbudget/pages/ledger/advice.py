@@ -83,10 +83,11 @@ def _cache(summary: Summary) -> Iterator[Advice]:
     sizes, breaks = summary.sizes, summary.cache_breaks
     requests = sum(each.requests for each in summary.by_unit.values())
     if breaks >= max(ENOUGH, FREQUENT_BREAKS * requests) and sizes.uncached >= WORTHWHILE * sizes.sent:
+        session = ", and give a session" if summary.breaks_without_session else ""
         remedy = (
             "Most breaks came with no cut: look for system text, tools or records that change each turn."
             if 2 * summary.breaks_without_rewrite > breaks
-            else "Cut more at once, and so less often: lower the policy's fill, and give a session."
+            else f"Cut more at once, and so less often: lower the policy's fill{session}."
         )
         yield Advice(
             "cache_breaks",

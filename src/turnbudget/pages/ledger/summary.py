@@ -97,6 +97,7 @@ class Summary:
         self.policies: Counter[str] = Counter()
         self.problems: dict[str, Problem] = {}
         self.rewrites = self.cache_breaks = self.breaks_without_rewrite = self.retries = self.outages = 0
+        self.breaks_without_session = 0
         self.by_unit = {"tokens": Sizes(), "characters": Sizes()}
         self.counts, self.spent = Counts(), Spent()
         self.auxiliary: dict[str, Calls] = {}
@@ -156,6 +157,7 @@ class Summary:
         if entry.prefix.broken:
             self.cache_breaks += 1
             self.breaks_without_rewrite += not row.rewrite
+            self.breaks_without_session += entry.session is None
             sizes.uncached += max(0, row.counted - entry.prefix.tokens)
         if entry.usage and (reported := row.reported):
             counts.turns += 1

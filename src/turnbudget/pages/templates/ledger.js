@@ -1,5 +1,5 @@
 const LANES = [["rewrites", "rewrite"], ["breaks", "cache break"], ["problems", "failure"]];
-const [LEFT, TOP, PLOT, LANE] = [76, 10, 230, 15];
+const [LEFT, TOP, PLOT, LANE] = [88, 10, 230, 15];
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 let view, bars, at, cursor, step;
 
