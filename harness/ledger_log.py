@@ -43,7 +43,7 @@ class LedgerWriter:
                 self._path.open("ab").close()
                 if self._path.is_file():
                     with self._path.open("rb") as file:
-                        _require_utf8(file.read(_HEAD), path)
+                        _require_utf8(file.read(_HEAD), self._path)
             except OSError as error:
                 raise InvalidInput(f"cannot write the ledger {path}: {error.strerror}") from error
 
@@ -73,7 +73,7 @@ class LedgerWriter:
             file.write(line)  # one append, so that processes do not interleave
 
 
-def _require_utf8(head: bytes, path: str | os.PathLike[str]) -> None:
+def _require_utf8(head: bytes, path: Path) -> None:
     """A plain line at the end of any other file would make it unreadable."""
     if head.startswith((b'{"', bytes(4))):
         return

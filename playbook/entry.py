@@ -90,7 +90,7 @@ def free_id(wanted: str, taken: Container[str]) -> str:
 
 def read_entries(document: Document, retired: bool = False) -> list[Entry]:
     """In the file's order. An entry without an id gets one from its wording, the same in every process."""
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"cut": not retired and _warn_if_cut(document, index)} | _read_fields(document, index)
         for index in range(len(document.items))
     ]
