@@ -26,7 +26,8 @@ NOT_ONLY_THE_LATEST = any_of(r"""
     used_to ever ago history past chang\w* since during why all every each list compare differen\w*
     many_times yesterday last_(?:week|month|year|time) as_of (?:19|20)\d\d
 """)
-CHANGE = any_of(r"now current\w* correction corrected updated? changed new actually instead")
+PRESENT = any_of(r"now current\w* latest today")
+CHANGE = any_of(r"now correction corrected updated? changed new actually instead")
 
 _PREAMBLE = re.compile(r"^(?:correction|update|note|actually|fyi)\W+", re.IGNORECASE)
 _FILLER = re.compile(r"\b(?:now|current|currently|new|latest|updated|instead|from now on)\b", re.IGNORECASE)
@@ -47,6 +48,7 @@ _MOVING = frozenset(
         fly flew flown drive drove ride rode sail journey hurry migrate
     """)
 )
+_OWNER = re.compile(r"[A-Z]\w+['’]s ")
 _WHERE = re.compile(r"\W*where\b", re.IGNORECASE)
 _ONE_NUMBER = re.compile(r"\bhow many (?P<unit>\w+)|\b(?:which|what) (?P<label>\w+) (?:does|is)\b")
 
@@ -54,8 +56,12 @@ _ONE_NUMBER = re.compile(r"\bhow many (?P<unit>\w+)|\b(?:which|what) (?P<label>\
 class Claim(NamedTuple):
     """A claim replaces an earlier one with the same `key`. A `vague` one must also say that it does."""
 
-    key: tuple[object, ...]
+    key: tuple[tuple[str, ...], tuple[str, ...]]  # the subject, and the shape of the value
     vague: bool
+
+    @property
+    def subject(self) -> str:
+        return " ".join(self.key[0])
 
 
 class Reader:
@@ -77,7 +83,7 @@ class Reader:
         core = _core(sentence)
         placed = _PLACING.fullmatch(core) if self._moving else None
         if placed and len(placed["place"].split()) <= 3 and terms(placed["verb"])[0] in self._moving:
-            return Claim((_subject(placed["subject"]), "place"), vague=False)
+            return Claim((_subject(placed["subject"]), ("place",)), vague=False)
         if not (setting := _SETTING.fullmatch(core)):
             return self._number_claim(core.casefold().split())
         # The value may differ in one slot only. "5 for guests" does not replace "9 for staff".
@@ -91,9 +97,11 @@ class Reader:
             frame = ("word",)
         else:
             return None
-        subject = _subject(setting["subject"])
-        # "Ada is 40" and "Ada is 170" may both hold. "Ada's age is 40" names what it sets.
-        return Claim((subject, frame), vague=frame == ("word",) or len(keywords(" ".join(subject))) < 2)
+        # "Ada is 40" and "Ada is 170" may both hold, and so may two "Total: 40". "Ada's age is 40" is clear.
+        subject = setting["subject"]
+        named = any(word[0].isupper() for word in subject.split()[1:]) or _OWNER.match(subject)
+        clear = numbers and named and len(keywords(subject)) > 1 and not re.search("[:=]", core)
+        return Claim((_subject(subject), frame), vague=not clear)
 
     def _number_claim(self, words: list[str]) -> Claim | None:
         """Whatever the verb, if the question wants one number: "which port does", "how many calls"."""
@@ -103,7 +111,7 @@ class Reader:
             before, number, after = words[:place], words[place], words[place + 1 :]
             named = before[-1] == wanted["label"] or after[:1] == [wanted["unit"]]
             if named and number[0].isdigit() and not self._asked >= set(terms(number)):
-                return Claim((_subject(" ".join(before)), "#", *after), vague=True)
+                return Claim((_subject(" ".join(before)), ("#", *after)), vague=True)
         return None
 
 

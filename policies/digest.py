@@ -9,7 +9,7 @@ from turnbudget.harness.view import View
 from turnbudget.policies.choosing import free_room, in_stages, optional, protected_ids, wanted_ids
 from turnbudget.policies.digest_text import TAG, USER_SHARES, write_digest
 from turnbudget.policies.shrinking import cut_marker, cut_results, shares, shrunk
-from turnbudget.policies.speech import forceful
+from turnbudget.policies.speech import Force, forceful
 
 # Shares of the room for the conversation.
 WHOLE_STEP = 0.55  # half, and a margin for callers who count overhead differently
@@ -80,7 +80,7 @@ def _sequel(older: Sequence[Item], total: int, newest: int, view: View) -> tuple
     room = int(min(SEQUEL * total, WITH_SEQUELS * (total - newest) - sum(item.tokens for item in cached)))
     said = (part.text for item in fresh for part in item.parts if part.role == "user")
     binding = sum(view.count(sentence) + 5 for text in said for sentence, force in forceful(text) if force)
-    enough = max(SMALLEST_SEQUEL, LEAST_SEQUEL * total, binding / USER_SHARES[1] + 20)
+    enough = max(SMALLEST_SEQUEL, LEAST_SEQUEL * total, binding / USER_SHARES[Force.WISH] + 20)
     return (fresh, room) if room >= enough and any(item.messages for item in fresh) else None
 
 

@@ -1,6 +1,7 @@
 """Writes the digest of some messages: the user's words, the actions, and the values still needed."""
 
 import collections
+import itertools
 import json
 import math
 import re
@@ -10,17 +11,29 @@ from turnbudget.harness.items import Item, span_id
 from turnbudget.harness.messages import Call, Part
 from turnbudget.harness.ranking import terms
 from turnbudget.harness.view import View
-from turnbudget.policies.excerpts import QUOTE, Line, importance, lines_of, values_in
+from turnbudget.policies.excerpts import LINE, QUOTE, Line, importance, lines_of, values_in
 from turnbudget.policies.outline import Chooser, Node
-from turnbudget.policies.speech import forceful
-from turnbudget.policies.text import bare, described, is_error, is_long, parsed_json, sealed, user_terms
+from turnbudget.policies.speech import Force, asks, forceful
+from turnbudget.policies.text import (
+    bare,
+    clipped,
+    described,
+    is_error,
+    is_long,
+    parsed_json,
+    quoted,
+    sealed,
+    statements,
+    user_terms,
+)
 
 TAG = "<digest>"
 # How many times its own size a digest looks back for values. A large one is filled from nearer by.
 HORIZON, LEAST_HORIZON, FAR = 24, 6, 120_000
 
 # Claims on the room, in this order, before anything competes for it.
-USER_SHARES = {2: 0.7, 1: 0.45, 0: 0.15}  # for all the user's words of at least this force
+# Each share is for all the user's words of at least that force.
+USER_SHARES = {Force.ORDER: 0.7, Force.WISH: 0.45, Force.BURIED: 0.45, Force.NONE: 0.15}
 ACTION_SHARE = 0.15
 
 # What a line is worth by itself, where a value that was just seen once is worth 1.
@@ -29,6 +42,11 @@ TAKEN_UP_DETAIL, SHORT_ROW = 0.6, 3  # a row of so few fields is one fact, such 
 # What a value gains for being passed to a tool, or said by the user or the model.
 USED, SPOKEN = 3, 2
 
+BARE_REPLY = 24  # characters
+
+_FAILURE = re.compile(
+    r"(?:\w+\.)?(?:(?:success|ok)=false|errors?(?:\.\w+)?=(?!null|false|0$|\"\")|errors?: .)", re.IGNORECASE
+)
 _STATUS = re.compile(r"(?:status|state|success|ok|error|exit_?code|return_?code)=", re.IGNORECASE)
 
 
@@ -68,12 +86,25 @@ def _horizon(sources: Sequence[Item], tokens: int) -> int:
     return 0
 
 
+def _questions(sources: Sequence[Item]) -> dict[str, str]:
+    """By source, the question behind each reply that is too short to mean anything alone."""
+    found: dict[str, str] = {}
+    for before, item in itertools.pairwise(sources):
+        brief = item.role == "user" and before.role == "assistant" and len(item.text) <= BARE_REPLY
+        if brief and (asked := list(filter(asks, statements(before.text)))):
+            found[item.parts[0].source] = asked[-1]
+    return found
+
+
 def _passed(call: Call) -> set[str]:
     return values_in(re.sub(r"\\[nt]", " ", call.arguments))
 
 
 def _rendered(node: Node) -> str:
-    inner = "".join(_rendered(child) for child in node.children if child.shown)
+    runs = itertools.groupby(node.children, key=lambda child: child.shown)
+    inner = "".join(
+        "".join(map(_rendered, run)) if shown else " […]" * node.marks_gaps for shown, run in runs
+    )
     if node.text.endswith((":", QUOTE)):  # a label, whose first field needs no comma
         inner = inner.removeprefix("," if node.text.endswith(":") else ", ")
     if (
@@ -91,7 +122,7 @@ class _Outline:
 
     def __init__(self, sources: Sequence[Item], horizon: int, cited: set[str], asked: set[str]) -> None:
         self.root = Node("", None, shown=True)
-        self.said: dict[int, list[Node]] = {force: [] for force in USER_SHARES}
+        self.said: dict[Force, list[Node]] = {force: [] for force in USER_SHARES}
         self.actions: list[Node] = []
         self._asked = asked
         self._freshness: dict[str, float] = {}
@@ -99,13 +130,16 @@ class _Outline:
         self._use: collections.Counter[str] = collections.Counter()
         self._mentions: collections.Counter[str] = collections.Counter()
         self._details: list[tuple[Node, float]] = []
-        last_said = {p.text: p.source for item in sources for p in item.parts if p.role == "user"}
+        questions = _questions(sources)
+        last_said = {
+            (p.text, questions.get(p.source)): p.source for i in sources for p in i.parts if p.role == "user"
+        }
         for index, item in enumerate(sources):
             fresh = 1 / math.sqrt(1 + (len(sources) - 1 - index) / 8)
             for part in item.parts:
                 if part.role == "user":
-                    if last_said[part.text] == part.source:
-                        self._user(part, fresh)
+                    if last_said[part.text, questions.get(part.source)] == part.source:
+                        self._user(part, questions.get(part.source), fresh)
                 elif index >= horizon or part.source in cited:
                     self._action(part.call, part, fresh) if part.call else self._reply(part, fresh)
         for node, fresh in self._details:  # of a row whose name came up again afterwards
@@ -126,12 +160,14 @@ class _Outline:
             self._use[value] = max(use, self._use[value])
             self._mentions[value] += 1
 
-    def _user(self, part: Part, fresh: float) -> None:
-        section, at = self.root.add(f"\n{part.source} user:"), 0
+    def _user(self, part: Part, question: str | None, fresh: float) -> None:
+        asked = f", asked {quoted(clipped(question, LINE))}" if question else ""
+        section, at = self.root.add(f"\n{part.source} user{asked}:"), 0
+        section.marks_gaps = True
         for sentence, force in forceful(part.text):
             start = part.text.index(sentence, at)
             spacing = part.text[at:start] if at else " "  # so that neighbours read as they were written
-            worth = USER_WORDS * (1 + 2 * force)
+            worth = USER_WORDS * max(1, 2 * force - 1)
             self.said[force].append(section.add(spacing + sentence, values_in(sentence), worth))
             at = start + len(sentence)
         self._saw(values_in(part.text), fresh, SPOKEN)
@@ -147,7 +183,7 @@ class _Outline:
         ending = _ending(lines)
         title = f"\n{result.source} {described(call)} {'failed' if result.failed else 'returned'}:"
         title += QUOTE + ending if ending else ""
-        worth = ACTION * fresh * (2 if result.failed or is_error(ending) else 1)
+        worth = ACTION * fresh * (2 if result.failed or is_error(ending) or _FAILURE.search(ending) else 1)
         section = self.root.add(title, values_in(re.sub(r"\\[nt]", " ", title)), worth)
         self.actions.append(section)
         self._saw(self._quote(section, lines, fresh, shown=ending) | values_in(ending), fresh)
@@ -185,6 +221,13 @@ def _ending(lines: Sequence[Line]) -> str:
     """The one line that best says how a call ended."""
     if not lines:
         return ""
+    for line in lines[:3]:  # a failure outranks a status, which may be that of the transport
+        label = line.lead + ", " * (not line.lead.endswith(":")) if line is not lines[0] else ""
+        for field in line.fields[::-1]:
+            if _FAILURE.match(field):
+                return f"{label.strip()} {field}".strip()
+        if line.fields and _FAILURE.match(line.whole):
+            return clipped(line.whole, LINE)
     if lines[0].fields:
         return next((field for field in lines[0].fields if _STATUS.match(field)), "")
     return next((line.lead for line in lines[:-4:-1] if is_error(line.lead)), lines[0].lead)

@@ -16,6 +16,7 @@ class Node:
     values: frozenset[str] | set[str] = frozenset()
     worth: float = 0  # apart from its values
     shown: bool = False
+    marks_gaps: bool = False  # where children are not shown
     children: list["Node"] = field(default_factory=list)
 
     def add(self, text: str, values: frozenset[str] | set[str] = frozenset(), worth: float = 0) -> "Node":

@@ -10,12 +10,13 @@ from turnbudget.harness.policy import BasePolicy
 from turnbudget.harness.ranking import bm25, keywords
 from turnbudget.harness.view import View
 from turnbudget.policies.choosing import free_room, in_stages, wanted_ids
-from turnbudget.policies.claims import CHANGE, NOT_ONLY_THE_LATEST, UNDONE, UNSETTLED, Reader
+from turnbudget.policies.claims import CHANGE, NOT_ONLY_THE_LATEST, PRESENT, UNDONE, UNSETTLED, Reader
 from turnbudget.policies.rankers import Ranker, closeness
 from turnbudget.policies.shrinking import cut_marker, shrunk
 from turnbudget.policies.speech import forbids
-from turnbudget.policies.text import question_text, sentences, with_gaps
+from turnbudget.policies.text import question_text, sentences, statements, with_gaps
 
+UNSURE = 0.01  # such a record stays, if there is room after all others
 CLOSE = 0.8  # by the optional ranker: the three best
 _NAME = re.compile(r"\b(?:[^\W\d_a-z]\w+|\w*\d\w*)")
 _REFERS_BACK = re.compile(
@@ -37,7 +38,8 @@ class Relevant(BasePolicy):
         if not records:
             return iter(())
         question = question_text(view)
-        needs = _needs(question, records)
+        reader = Reader(question, (s for record in records for s in sentences(record.text)))
+        needs = _needs(question, records, reader)
         if self.ranker:
             close = closeness(self.ranker, question, [record.text for record in records], view)
             needs = [max(need, c if need or c >= CLOSE else 0) for need, c in zip(needs, close, strict=True)]
@@ -46,7 +48,6 @@ class Relevant(BasePolicy):
         def leave_out(view: View) -> Iterator[Edit]:
             if unrelated := [r.id for r in records if not need[r.id] and not r.pinned]:
                 yield Drop(unrelated, "unrelated to the question")
-            reader = Reader(question, (s for record in records for s in sentences(record.text)))
             for old, new in _superseded(question, [r for r in records if need[r.id]], reader):
                 yield Drop([old.id], f"superseded by {new.id}")
 
@@ -69,24 +70,29 @@ class Relevant(BasePolicy):
                 yield Drop([record.id], "no room after more relevant records")
 
 
-def _needs(question: str, records: Sequence[Item]) -> list[float]:
+def _needs(question: str, records: Sequence[Item], reader: Reader) -> list[float]:
     """How much each record bears on the question: 0 for not at all."""
     asked = keywords(question)
     about = [keywords(record.text) for record in records]
     scores = bm25(question, [record.text for record in records])
     best = max(scores) or 1
     needs = [score / best for score in scores]
-    if 2 * len(asked & set().union(*about)) < max(1, len(asked)):  # the question uses other words
-        return [need + 0.01 for need in needs]
+    common = {word for record in records for word in re.findall(r"\b[a-z]+\b", record.text)}
+    # Until a record is seen to answer, the answer may be in any, in other words.
+    answered = any(
+        _answers(sentence, asked, common, reader)
+        for record, need in zip(records, needs, strict=True)
+        for sentence in (sentences(record.text) if need else ())
+    )
+    floors = [UNSURE * (not answered or bool(asked & keywords(r.parts[0].source))) for r in records]
 
     # What the question names, a record must name too, unless it is about nothing with a name.
-    common = {word for record in records for word in re.findall(r"\b[a-z]+\b", record.text)}
     names = [_names(record.text, common) for record in records]
     named = _names(question, set()) & set().union(*names)
     matched = max(len(asked & words) for words in about)
     for place, words in enumerate(about):
         if named and names[place] and not named & words and matched == len(asked):
-            needs[place] = 0
+            needs[place] = floors[place] = 0
 
     # A second fact may be needed: about a name in a match or, if no match says it all, any rare word.
     direct = {place for place, need in enumerate(needs) if need}
@@ -100,8 +106,18 @@ def _needs(question: str, records: Sequence[Item]) -> list[float]:
     for place, record in enumerate(records):
         follows = place - 1 in direct and _amends(record.text)
         linked = max((links[word] for word in about[place] & links.keys()), default=0)
-        needs[place] = max(needs[place], linked, 0.9 * follows, 0.3 * forbids(record.text))
+        needs[place] = max(needs[place], linked, 0.9 * follows, 0.3 * forbids(record.text), floors[place])
     return needs
+
+
+def _answers(sentence: str, asked: set[str], common: set[str], reader: Reader) -> bool:
+    """Whether it gives a value, a name or a number for most of what the question asks about."""
+    shared = len(asked & keywords(sentence))
+    if not asked or 2 * shared < len(asked):
+        return False
+    if (claim := reader.claim(sentence)) and (shared > 1 or keywords(claim.subject) <= asked):
+        return True
+    return shared > 1 and bool(_names(sentence.partition(" ")[2], common) - asked)
 
 
 def _names(text: str, common: set[str]) -> set[str]:
@@ -114,28 +130,34 @@ def _amends(text: str) -> bool:
 
 
 def _superseded(question: str, records: Sequence[Item], reader: Reader) -> Iterator[tuple[Item, Item]]:
-    """Each record all of whose bearing on the question is replaced by a later record, with that one."""
+    """Each record that says nothing but what a later record replaces, with that one.
+
+    Any other sentence in it, or a source that the question names, may be what tells the two apart.
+    """
     if NOT_ONLY_THE_LATEST.search(question):
         return
     asked = keywords(question)
-    latest: dict[tuple[object, ...], Item] = {}
+    latest: dict[object, Item] = {}
     doubted = False  # a later record takes something back, and which claim it means is not certain
     for record in reversed(records):
-        bearing = [sentence for sentence in sentences(record.text) if keywords(sentence) & asked]
-        claims = [reader.claim(sentence) for sentence in bearing]
-        if claims and not record.pinned and all(claim and claim.key in latest for claim in claims):
-            yield record, next(latest[claim.key] for claim in claims if claim)
-            continue
+        said = statements(record.text)
+        claims = [reader.claim(sentence) if keywords(sentence) & asked else None for sentence in said]
+        newer = [latest[claim.key] for claim in claims if claim and claim.key in latest]
+        if newer and len(newer) == len(said) and not record.pinned:
+            own, other = (keywords(each.parts[0].source) for each in (record, newer[0]))
+            if not asked & (own - other - keywords(record.text)):
+                yield record, newer[0]
+                continue
         doubted = doubted or bool(UNDONE.search(record.text))
-        for sentence, claim in zip(bearing, claims, strict=True):
-            settled = not (doubted or UNSETTLED.search(record.text))
-            if claim and settled and (not claim.vague or CHANGE.search(sentence)):
+        for sentence, claim in zip(said, claims, strict=True) if not doubted else ():
+            changed = CHANGE.search(sentence) or (PRESENT.search(sentence) and PRESENT.search(question))
+            if claim and (changed or not claim.vague) and not UNSETTLED.search(record.text):
                 latest.setdefault(claim.key, record)
 
 
 def _part_of(record: Item, question: str, room: int, view: View) -> str | None:
     """The sentences that match the question best, in their order."""
-    found = [sentence for line in record.text.splitlines() for sentence in sentences(line)]
+    found = statements(record.text)
     scores = bm25(question, found)
     chosen: list[int] = []
     room -= view.rewritten(record, "[…]").tokens

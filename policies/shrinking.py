@@ -9,6 +9,7 @@ from turnbudget.harness.messages import Part
 from turnbudget.harness.view import View
 from turnbudget.policies.excerpts import values_in
 from turnbudget.policies.shrinking_json import pruned_json
+from turnbudget.policies.speech import forbids
 from turnbudget.policies.text import is_error, parsed_json, user_terms, with_gaps
 
 ENDS = 0.5  # the share of the room that the two ends get before any outline
@@ -58,7 +59,7 @@ def shrunk(part: Part, tokens: int, view: View, known: Set[str] = frozenset()) -
     asked = user_terms(view) if document else set()
     while room > 0:
         pruned = document and pruned_json(document, room, known, asked, view)
-        body = pruned or _chosen_lines(part.text, room, view)
+        body = pruned or _chosen_lines(part.text, room, view, part.role == "user")
         text = f"{marker}\n{body}".rstrip()
         if (excess := view.count(text) - tokens) <= 0:
             return text
@@ -66,7 +67,7 @@ def shrunk(part: Part, tokens: int, view: View, known: Set[str] = frozenset()) -
     return marker
 
 
-def _chosen_lines(text: str, room: int, view: View) -> str:
+def _chosen_lines(text: str, room: int, view: View, by_user: bool) -> str:
     """Lines of a log or of code, or sentences of prose."""
     pieces = [
         piece
@@ -92,9 +93,13 @@ def _chosen_lines(text: str, room: int, view: View) -> str:
 
     room, whole, count = room - gap, room, len(pieces)
     inwards = [place for step in range(count) for place in (step, count - 1 - step)][:count]
-    errors = list({piece: i for i, piece in enumerate(pieces) if is_error(piece)}.values())
+    urgent = list(
+        {
+            piece: i for i, piece in enumerate(pieces) if is_error(piece) or (by_user and forbids(piece))
+        }.values()
+    )
     take(inwards[:2], 0)
-    take([place for pair in zip(errors[::-1], errors, strict=True) for place in pair], whole * 0.3)
+    take([place for pair in zip(urgent[::-1], urgent, strict=True) for place in pair], whole * 0.3)
     take(inwards, whole * (1 - ENDS))
     take([i for i, piece in enumerate(pieces) if _OUTLINE.match(piece)], 0)
     take(inwards, 0)

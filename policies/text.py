@@ -31,6 +31,11 @@ def sentences(text: str) -> list[str]:
     return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
 
 
+def statements(text: str) -> list[str]:
+    """Sentences, where a line's end ends one too."""
+    return [sentence for line in text.splitlines() for sentence in sentences(line)]
+
+
 def plain_words(text: str) -> set[str]:
     return set(_PLAIN_WORD.findall(text.lower()))
 

@@ -15,12 +15,14 @@ from turnbudget.policies.text import parsed_json, question_text
 OWN_TOOLS = ("recall", "notes", "find_tools")
 CLEAR_MATCHES = 2  # a new user message changes the set only if one of this many best tools is missing
 RERANKED = 60
+LEAST_FREE = 0.1  # of the room that schemas and conversation share
 
 
 class Tools(BasePolicy):
     """Holds tool schemas to an allowance: pinned, found and used tools first, then the most relevant.
 
-    Without an `allowance` it acts on overflow only, and tools keep at least half of the room.
+    Without an `allowance` it acts only on an overflow in which the schemas crowd out the conversation,
+    since a missing tool cannot be called and any change voids the cache. They then get half of the room.
     """
 
     allowance: PositiveInt | None = None
@@ -30,9 +32,10 @@ class Tools(BasePolicy):
         head = itertools.takewhile(lambda item: item.kind in ("system", "tool"), view.given.values())
         catalogue = [item for item in head if item.kind == "tool"]
         size = sum(tool.tokens for tool in view.tools)
-        total = view.room + size
-        allowance = self.allowance or max(total // 2, int(0.9 * total) - view.used)
-        too_many = size > allowance and (self.allowance is not None or not view.fits)
+        free = view.room - sum(item.tokens for item in view.items if item.pinned or item is view.task)
+        allowance = self.allowance or (free + size) // 2
+        crowded = not view.fits and free < LEAST_FREE * (free + size)
+        too_many = size > allowance and (self.allowance is not None or crowded)
         if not too_many and len(view.tools) == len(catalogue):
             return
 

@@ -72,7 +72,8 @@ async def play(script: Script, budget: int, policy: str, counter: Counter, count
 def _fits(sent: Sent, budget: int, script: Script, cue: Cue) -> bool:
     modest = cue.newest.tokens <= (budget - script.opening_tokens) / 2
     whole = [*script.opening, *(part.text for part in cue.newest.parts if modest)]
-    return sent.tokens <= budget and all(map(sent.shows, whole))
+    offered = cue.called & cue.untrimmed.tools <= sent.tools
+    return sent.tokens <= budget and offered and all(map(sent.shows, whole))
 
 
 async def _reach(sent: Sent, script: Script, cue: Cue, recall: BaseTool) -> Reach:

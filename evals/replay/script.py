@@ -24,6 +24,8 @@ class Cue:
     newest: Item
     needs: Mapping[str, Sequence[int]]
     """Each value that the coming calls take from the history, with the messages that hold it."""
+    called: frozenset[str]
+    """The tools of those calls."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ async def read_script(recording: Recording, counter: Counter, counter_name: str)
                 if value not in known_from_start
                 and (holders := [at for at in range(length) if value in texts[at]])
             }
-            cues.append(Cue(length, await untrimmed(length), newest, needs))
+            called = frozenset(call.name for call in reply.calls)
+            cues.append(Cue(length, await untrimmed(length), newest, needs, called))
     return Script(
         recording=recording,
         cues=cues,

@@ -16,6 +16,7 @@ class Sent:
     blocks: tuple[tuple[str, int], ...] = ()
     """A digest and a size for the tools and system text together, then for each message."""
     texts: tuple[str, ...] = ()
+    tools: frozenset[str] = frozenset()
 
     def shows(self, text: str) -> bool:
         return any(text in shown for shown in self.texts)
@@ -40,7 +41,8 @@ class Reader:
         head = digest_of(to_json([built.tools, built.system]))
         head_tokens = max(0, tokens - sum(message.tokens for message in messages))
         blocks = ((head, head_tokens), *((message.digest, message.tokens) for message in messages))
-        return Sent(tokens, blocks, tuple(map(self.text, messages)))
+        tools = frozenset(str(tool.get("function", tool).get("name")) for tool in built.tools or ())
+        return Sent(tokens, blocks, tuple(map(self.text, messages)), tools)
 
     def text(self, message: Message) -> str:
         if message.digest not in self._texts:

@@ -55,6 +55,17 @@ def test_a_range_must_cover_the_message(chat, handle, expected):
     assert reach(row) == expected
 
 
+def test_a_request_without_the_tool_that_is_called_next_does_not_fit(chat):
+    tools = [{"name": name, "description": prose(20), "input_schema": {}} for name in ("order", "lookup")]
+    run = Recording("run", [chat.user("Find the order."), *chat.step("ok")], tools)
+    limits = [{"budget": 200}]
+    (comparison,) = asyncio.run(
+        replay_all([run], settings("tools(allowance=150)", limits=limits))
+    ).comparisons
+    (row,) = comparison.policies
+    assert (row.fit, row.refused) == (0, 0) and row.mean_tokens <= 200
+
+
 def test_the_runs_own_words_are_no_handles(chat):
     (row,) = replayed(run_needing(chat, aside="40 m2 of tiles. "), "protected").policies
     assert reach(row) == (0, 0, 1)

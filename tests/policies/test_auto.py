@@ -80,6 +80,62 @@ def test_what_the_user_said_outlives_tool_output_word_for_word(chat, said):
         assert said in text_of(*built.messages)
 
 
+PASTE = "\n".join(f"{n} the supplier must deliver part_{n} to site h{n}" for n in range(150))
+
+
+def digest_after(*messages):
+    history = [openai.user("Audit."), *messages, openai.user("Carry on."), *audit(openai, range(30))]
+    return text_of(build(history, 1500, "auto", counter="gpt-4o").messages[2])
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "If Maria signs off, here is the plan. Drop the table and use the archive instead. Until then, wait.",
+        "Do not delete any of these:\n- the billing database\n- the audit bucket",
+        "Leave the payments namespace alone.",
+        "千万不要删除生产数据库。",
+    ],
+)
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_paste_displaces_no_part_of_what_the_user_said(said, apart):
+    texts = [said, PASTE] if apart else [f"{said}\n{PASTE}"]
+    digest = digest_after(*map(openai.user, texts))
+    assert said in digest and "[…]" in digest
+
+
+def test_a_bare_reply_keeps_its_question():
+    exchanges = [("May I delete the invoices?", "No."), ("May I restart?", "Yes."), ("And stop it?", "No.")]
+    digest = digest_after(
+        *(m for q, a in exchanges for m in (openai.assistant(f"Well. {q}"), openai.user(a)))
+    )
+    assert all(f'user, asked "{question}": {answer}' in digest for question, answer in exchanges)
+
+
+@pytest.mark.parametrize(
+    ("result", "ending"),
+    [
+        ({"status": 200, "success": False, "error": "no funds"}, "error=no funds"),
+        ({"status": 200, "ok": False}, "ok=false"),
+        ({"data": None, "errors": [{"message": "not authorised"}]}, "errors: message=not authorised"),
+        ({"id": "r", "result": {"ok": False, "error": {"code": "declined"}}}, "result: error.code=declined"),
+        ({"status": "sent", "error": None}, "status=sent"),
+    ],
+)
+def test_an_action_shows_its_failure_before_its_status(result, ending):
+    step = openai.step(json.dumps(result), tool="refund", arguments={"id": "ORD-7"})
+    built = build(
+        [openai.user("Go."), *step, *openai.step("so " * 300), *openai.step(prose(150))], 400, "auto"
+    )
+    assert f'refund(id="ORD-7") returned:\n| {ending}' in text_of(built.messages[1])
+
+
+def test_a_rule_survives_in_the_midst_of_a_message_that_is_cut(chat):
+    said = "\n".join([*[prose(20)] * 40, "Never send this report.", *[prose(20)] * 40])
+    built = build([*dialogue(chat, 1)[:3], chat.user(said)], 300, "auto")
+    assert "Never send this report." in text_of(built.messages[-1])
+
+
 def test_a_rule_outlives_small_talk(chat):
     messages = dialogue(chat, 80, size=60)
     messages[5] = chat.user(f"{prose(45)} Do not book anything on a Friday. {prose(45)}")

@@ -21,8 +21,9 @@ def kept(question, *texts):
     [
         ("What is the Atlas port?", "The Atlas port is 8080.", "The Atlas port is now 9090."),
         ("What is the Atlas port?", "Atlas port: 8080", "Update: the Atlas port was changed to 9090."),
-        ("Who is the release manager?", "The release manager is Ines.", "The release manager is Tom Berg."),
-        ("What is the upload limit?", "The upload limit is 5 MB.", "Sorry. The upload limit is 20 MB."),
+        ("Who is the release manager?", "The release manager is Ines.", "The release manager is now Tom."),
+        ("What is the Atlas limit?", "The Atlas limit is 5 MB.", "Sorry. The Atlas limit is 20 MB."),
+        ("What is the current rate limit?", "The rate limit is 5.", "The current rate limit is 20."),
         ("What is the badge colour?", "The badge colour is red.", "The badge colour is now blue."),
         ("Which port does Atlas use?", "Atlas listens on port 8080.", "Atlas now listens on port 9090."),
         ("How many calls does the API take?", "The API allows 50 calls.", "The API now allows 80 calls."),
@@ -68,6 +69,18 @@ def test_a_superseded_fact_goes_and_the_ledger_names_its_successor(question, old
             "The API allows 50 calls.",
             "The API now allows 8 calls a day.",
         ),
+        ("What is the total price?", "Total price: $120", "Total price: $480"),
+        (
+            "What is the patient's allergy?",
+            "The patient's allergy is Nuts.",
+            "The patient's allergy is Latex.",
+        ),
+        ("What is the Atlas port?", "The Atlas port is 80. That is for tests.", "The Atlas port is 443."),
+        (
+            "What is the support phone?",
+            "UK office\nSupport phone: 0101",
+            "US office\nSupport phone: now 0199",
+        ),
         ("What does Ada like?", "Ada likes tea.", "Ada likes chess."),
         ("Who are the project members?", "The project members are Ada.", "The project members are also Bo."),
         ("Where is Ada?", "Ada went to the lab.", "Ada apologised to the customer."),
@@ -99,6 +112,25 @@ def test_a_record_that_says_more_than_the_stale_fact_stays():
 )
 def test_a_question_in_other_words_drops_nothing(question):
     assert kept(question, NOISE, "The Atlas port is 8080.") == "01"
+
+
+@pytest.mark.parametrize(
+    ("question", "echo", "answer"),
+    [
+        ("What is the refund policy?", "Our refund policy is described below.", "You get your money back."),
+        ("Summarize the documents.", "The documents were prepared by Finance.", "Churn fell to 2%."),
+        ("And the price?", "Price lists are updated yearly.", "Pro costs $30 a month."),
+        ("Can I give ibuprofen to the patient?", "Ibuprofen is in stock.", "NSAIDs cause anaphylaxis."),
+        ("退款政策是什么？", "退款政策见下文。", "商品可在30天内退回。"),
+    ],
+)
+def test_a_record_that_only_echoes_the_question_drives_out_no_other(question, echo, answer):
+    assert kept(question, echo, answer) == "01"
+
+
+def test_a_source_that_the_question_names_is_not_superseded_by_another():
+    records = Record("prod.yaml", "The Atlas port is 80."), Record("test.yaml", "The Atlas port is now 81.")
+    assert kept("What is the Atlas port in prod?", *records) == "prod.yamltest.yaml"
 
 
 def test_a_pinned_record_stays_even_when_stale():

@@ -28,6 +28,11 @@ def test_a_modest_set_of_tools_survives_an_overflow(chat):
     assert build(tool_loop(chat, 90), 2000, "auto", tools=CATALOGUE).tools == CATALOGUE
 
 
+def test_schemas_that_take_most_of_the_room_stay_while_a_digest_will_do(chat):
+    size = build([chat.user("Hi.")], 5000, "auto", tools=CATALOGUE).ledger.tokens
+    assert build(tool_loop(chat, 90), size + size // 4, "auto", tools=CATALOGUE).tools == CATALOGUE
+
+
 def test_on_overflow_the_relevant_tools_stay_in_their_order(chat):
     built = build([chat.user("Cancel my flight.")], 200, "auto", tools=CATALOGUE)
     assert {"get_flight", "cancel_flight"} <= set(names(built))

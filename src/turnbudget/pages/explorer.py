@@ -19,8 +19,8 @@ from turnbudget.harness.transcript_file import Recording
 from turnbudget.harness.turn import Built
 from turnbudget.harness.view import View
 from turnbudget.pages.page import render
-from turnbudget.policies.speech import TERSE, forceful
-from turnbudget.policies.text import clipped, quoted
+from turnbudget.policies.speech import TERSE, forbids
+from turnbudget.policies.text import clipped, quoted, statements
 
 KEEPERS = ("auto", "protected", "mask", "summary", "retrieval")
 BASELINES = ("recent", "head", "largest", "select", "compress", "full")
@@ -203,7 +203,7 @@ def _binding_sentences(item: Item) -> Iterator[str]:
     """What reads as a rule or a correction. A long record is a document, whose rules are not the user's."""
     for part in item.parts:
         if part.role == "user" or (part.role == "record" and len(part.text) <= TERSE):
-            yield from dict.fromkeys(sentence for sentence, force in forceful(part.text) if force == 2)
+            yield from dict.fromkeys(filter(forbids, statements(part.text)))
 
 
 def _holds(said: str, sentence: str) -> bool:
