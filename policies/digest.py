@@ -14,11 +14,11 @@ from turnbudget.policies.speech import Force, forceful
 # Shares of the room for the conversation.
 WHOLE_STEP = 0.55  # half, and a margin for callers who count overhead differently
 CROWDING = 0.85  # a step that cannot be cut below this joins the digest
-SEQUEL, LEAST_SEQUEL, WITH_SEQUELS = 0.25, 0.15, 0.8
+SEQUEL, LEAST_SEQUEL, WITH_SEQUELS = 0.23, 0.1, 0.8
 
-VERBATIM = 0.3  # of what is filled, the least share of the newest messages
+VERBATIM = 0.2  # of what is filled, the least share of the newest messages
 AMPLE_DIGEST = 8000  # past this many tokens, more room goes to the newest messages
-SMALLEST_SEQUEL = 150
+SMALLEST_SEQUEL = 100
 
 
 class Digest(BasePolicy):
