@@ -1,36 +1,49 @@
 """Cuts a JSON document down to valid JSON that still holds its ends, its errors and its values."""
 
+import collections
 import json
-from collections.abc import Callable, Set
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
-from turnbudget.harness.ranking import terms
+from turnbudget.harness.ranking import keywords
 from turnbudget.harness.view import View
 from turnbudget.policies.excerpts import LINE, importance, naming_key, values_in
 from turnbudget.policies.outline import Chooser, Node
-from turnbudget.policies.text import is_error, with_gaps
+from turnbudget.policies.text import Numeral, is_error, with_gaps
 
 DETAIL = 0.1  # the worth of an ordinary field, where one that holds a value has 1
 ERROR = 20
+NAMED = 2 * ERROR  # any field of a row that the user named
 ENVELOPE = 2  # a short field of the document itself, such as a total or a cursor, speaks for all rows
-MATCH = 3  # the factor for a row that holds the user's words
+FAILED = 9  # the factor for a row that holds an error
+MATCH = 30  # what a word of the user's adds to that of the only row in a long list that holds it
 ROWS = 400  # from each end of a list, apart from rows with errors or matches
+
+_ESCAPE = re.compile(r"\\[\\nrt]")  # or its letter would join the next word
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def pruned_json(document: Any, room: int, known: Set[str], asked: set[str], view: View) -> str | None:
-    """Values in `known` are shown elsewhere. Rows with terms in `asked` come first."""
+    """Values in `known` are shown elsewhere. Rows with rare terms of `asked` come first."""
     tree = _Tree(known, asked, lambda text: view.prefix(text, max(LINE // 4, room // 4)))
     root = Node("", None, shown=True)
     try:
         tree.grow(root, None, document, 1.0)
+        Chooser(tree.weights, room, view.count).fill(root)
+        return _compact(tree.value(root.children[0])) if root.children[0].shown else None
     except RecursionError:
         return None
-    Chooser(tree.weights, room, view.count).fill(root)
-    return _compact(tree.value(root.children[0])) if root.children[0].shown else None
 
 
 def _compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    """Written by hand, since `json.dumps` cannot be given a number's own digits."""
+    if isinstance(value, dict):
+        return "{" + ",".join([f"{_compact(key)}:{_compact(child)}" for key, child in value.items()]) + "}"
+    if isinstance(value, list):
+        return f"[{','.join([_compact(child) for child in value])}]"
+    return value if isinstance(value, Numeral) else _encode(value)
 
 
 class _Tree:
@@ -39,7 +52,9 @@ class _Tree:
         self._known, self._asked, self._start_of = known, asked, start_of
         self._held: dict[Node, tuple[Any, Any]] = {}  # a node's key or index, and its value
 
-    def grow(self, parent: Node, key: str | int | None, value: Any, weight: float) -> None:
+    def grow(
+        self, parent: Node, key: str | int | None, value: Any, weight: float, named: bool = False
+    ) -> None:
         label = f"{_compact(key)}:" if isinstance(key, str) else ""
         if isinstance(value, dict):
             name = naming_key(value)
@@ -50,7 +65,7 @@ class _Tree:
         elif isinstance(value, list):
             node, rows, is_table = parent.add(f"{label}[],"), list(enumerate(value)), True
         else:
-            if isinstance(value, str) and len(value) > LINE and (start := self._start_of(value)) != value:
+            if type(value) is str and len(value) > LINE and (start := self._start_of(value)) != value:
                 value = f"{start[: len(start) * 2 // 3]} […] {value[-len(start) // 3 :]}"
             text = f"{label}{_compact(value)},"
             values = self._weighed(value, weight)
@@ -59,26 +74,33 @@ class _Tree:
             )
             if label and parent.parent and not parent.parent.parent and len(text) <= LINE // 2:
                 worth = max(worth, weight * ENVELOPE)
-            node, rows, is_table = parent.add(text, values, worth), [], False
+            node, rows, is_table = parent.add(text, values, max(worth, NAMED * named)), [], False
         self._held[node] = (key, value)
-        for place, (field, child) in enumerate(rows):
-            factor = self._row_factor(child, min(place, len(rows) - 1 - place)) if is_table else 1
+        factors = self._row_factors(rows) if is_table else [(1.0, named)] * len(rows)
+        for (field, child), (factor, is_named) in zip(rows, factors, strict=True):
             if factor:
-                self.grow(node, field, child, weight * factor)
+                self.grow(node, field, child, weight * factor, is_named)
 
     def _weighed(self, scalar: Any, weight: float) -> set[str]:
         values = values_in(str(scalar)) - self._known
         self.weights.update({v: max(weight * importance(v), self.weights.get(v, 0)) for v in values})
         return values
 
-    def _row_factor(self, row: Any, from_end: int) -> float:
-        text = _compact(row)
-        if is_error(text):
-            return MATCH * MATCH
-        name = row.get(naming_key(row)) if isinstance(row, dict) else None
-        if name and not self._asked.isdisjoint(terms(str(name))):
-            return MATCH
-        return 1 / (1 + from_end / 10) if from_end < ROWS else 0
+    def _row_factors(self, rows: Sequence[tuple[Any, Any]]) -> Iterator[tuple[float, bool]]:
+        """Each row's factor, and whether the user named it: by rare words, in whichever field or key."""
+        texts = [_encode(row) for _, row in rows]
+        shared = [
+            self._asked & keywords(_ESCAPE.sub(" ", f"{key} {text}" if isinstance(key, str) else text))
+            for (key, _), text in zip(rows, texts, strict=True)
+        ]
+        holders = collections.Counter(term for found in shared for term in found)
+        # Cubed, so that a word which a tenth of a long list holds does not crowd out the list's ends.
+        rarity = {term: math.log(len(rows) / n, len(rows) + 10) ** 3 for term, n in holders.items()}
+        for place, (text, found) in enumerate(zip(texts, shared, strict=True)):
+            from_end = min(place, len(rows) - 1 - place)
+            usual = FAILED if is_error(text) else 1 / (1 + from_end / 10) if from_end < ROWS else 0
+            match = math.fsum(rarity[term] for term in found)
+            yield usual + MATCH * match, match > 0.5
 
     def value(self, node: Node) -> Any:
         whole = self._held[node][1]
