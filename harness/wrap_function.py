@@ -1,8 +1,8 @@
-"""Puts the builder in front of a function whose first argument, or `messages=`, is the history."""
+"""Puts the builder in front of a function whose `messages`, or else first argument, is the history."""
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import Any
 
@@ -11,32 +11,85 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.request import Given, take_options
 from turnbudget.harness.turn import Begin, Turn
 
+# The arguments that bear on a request's size. A default of another type is a marker for "not given".
+_COUNTED: dict[str, tuple[type, ...]] = {
+    "tools": (list, tuple),
+    "system": (str, list),
+    "response_format": (Mapping, type),
+    "tool_choice": (str, Mapping),
+    "model": (str,),
+}
+
+
+class _Signature:
+    """Finds and replaces an argument by its name, however the caller gave it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # some builtins have none
+            parameters = []
+        self._ordered = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._defaults = {
+            p.name: p.default
+            for p in parameters
+            if p.default is not p.empty and isinstance(p.default, _COUNTED.get(p.name, ())) and p.default
+        }
+
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            **self._defaults,
+            **{p.name: arg for p, arg in zip(self._ordered, args, strict=False)},
+            **kwargs,
+        }
+
+    def write(self, args: list[Any], kwargs: dict[str, Any], name: str, value: Any) -> None:
+        for place, parameter in enumerate(() if name in kwargs else self._ordered):
+            if parameter.name == name and (place < len(args) or parameter.kind is parameter.POSITIONAL_ONLY):
+                args += [skipped.default for skipped in self._ordered[len(args) : place + 1]]
+                args[place] = value
+                return
+        kwargs[name] = value
+
 
 def wrap_function(
     function: Callable[..., Any], begin: Begin, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
+    # A partial's signature hides what it has bound by position.
+    bound = functools.partial(function)
+    while type(bound.func) is functools.partial:
+        first = bound.func
+        bound = functools.partial(first.func, *first.args, *bound.args, **first.keywords | bound.keywords)
+    signature = _Signature(bound.func)
+
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Begin, Given, Callable[[Turn], Any]]:
-        if not args and "messages" not in kwargs:
+        own = take_options(kwargs, options)
+        listed, named = [*bound.args, *args], bound.keywords | kwargs
+        values = signature.read(listed, named)
+        if not args and "messages" not in values:
             raise InvalidInput("pass the messages as the first argument, or as messages=")
+        schema = values.get("response_format")
         given = Given(
-            kwargs["messages"] if "messages" in kwargs else args[0],
-            tools=kwargs.get("tools") or None,
-            system=(kwargs["system"] or "") if "system" in kwargs else None,
-            reply_schema=kwargs.get("response_format") or None,
-            tool_choice=kwargs.get("tool_choice"),
-            model=kwargs["model"] if isinstance(kwargs.get("model"), str) else None,
-            **take_options(kwargs, options),
+            values["messages"] if "messages" in values else args[0],
+            tools=values.get("tools") or None,
+            system=(values["system"] or "") if "system" in values else None,
+            reply_schema=None if isinstance(schema, str) else schema or None,
+            tool_choice=values.get("tool_choice"),
+            model=values["model"] if isinstance(values.get("model"), str) else None,
+            **own,
         )
 
         def call(turn: Turn) -> Any:
-            built, named = turn.built, dict(kwargs)
+            built = turn.built
+            if "messages" in values:
+                signature.write(listed, named, "messages", built.messages)
+            else:
+                listed[len(bound.args)] = built.messages
             if given.tools:
-                named["tools"] = built.tools
+                signature.write(listed, named, "tools", built.tools)
             if built.system:
-                named["system"] = built.system
-            if "messages" in named:
-                return function(*args, **{**named, "messages": built.messages})
-            return function(built.messages, *args[1:], **named)
+                signature.write(listed, named, "system", built.system)
+            return bound.func(*listed, **named)
 
         return begin, given, call
 
@@ -60,7 +113,7 @@ def wrap_function(
                 yield chunk
 
     # SDKs hide async methods behind sync decorators, and an object may have an async __call__.
-    inner = (function, inspect.unwrap(function), type(function).__call__)
+    inner = (bound.func, inspect.unwrap(bound.func), type(bound.func).__call__)
     kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
         (inspect.isasyncgenfunction, stream_async),
         (inspect.iscoroutinefunction, call_async),

@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+from functools import partial
 
 import openai
 import pytest
@@ -176,3 +177,50 @@ def test_errors_and_cancellation_pass_through_on_the_record(fitter, entries):
         ("fits", "ConnectionError"),
         ("fits", "CancelledError"),
     ]
+
+
+TOOLS = [{"name": f"t{n}", "description": prose(30), "parameters": {"type": "object"}} for n in range(30)]
+SYSTEM = prose(60)
+
+
+def asked(messages, tools=None, system=None):
+    return messages, tools, system
+
+
+@pytest.mark.parametrize(
+    ("function", "more"),
+    [
+        (asked, (TOOLS, SYSTEM)),
+        (partial(asked, tools=TOOLS, system=SYSTEM), ()),
+        (partial(lambda system, tools, messages: (messages, tools, system), SYSTEM, TOOLS), ()),
+        (partial(lambda system, history, tools: (history, tools, system), SYSTEM), (TOOLS,)),
+        (partial(lambda messages, **rest: asked(messages, **rest), tools=TOOLS, system=SYSTEM), ()),
+        (lambda messages, tools=TOOLS, *, system=SYSTEM: (messages, tools, system), ()),
+        (lambda messages, _=1, system=SYSTEM, tools=TOOLS, /: (messages, tools, system), ()),
+    ],
+)
+def test_tools_and_system_count_however_the_function_gets_them(function, more):
+    built = builder(600, "auto").build_sync(DICTS, TOOLS, SYSTEM)
+    assert len(built.tools) < len(TOOLS) and len(built.messages) < len(DICTS)
+    assert builder(600, "auto").wrap(function)(DICTS, *more) == (built.messages, built.tools, SYSTEM)
+
+
+def test_a_default_that_only_marks_an_absence_is_left_alone(fitter):
+    unset = object()
+    model = fitter.wrap(lambda messages, tools=unset, system=unset, response_format="text": (tools, system))
+    assert model(DICTS) == (unset, unset)
+
+
+def test_a_method_is_wrapped_by_its_parameter_named_messages(fitter):
+    class Agent:
+        @fitter.wrap
+        def ask(self, messages):
+            return self, messages
+
+        @fitter.wrap
+        async def ask_later(self, note, messages):
+            return self, messages
+
+    agent, fitted = Agent(), fitter.build_sync(DICTS).messages
+    assert agent.ask(DICTS) == agent.ask(messages=DICTS, session="s") == (agent, fitted)
+    assert asyncio.run(agent.ask_later("x", DICTS)) == (agent, fitted)
