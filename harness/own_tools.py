@@ -94,11 +94,15 @@ def archive_of(draft: Draft) -> Archive:
 
 def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
     for item in items:
-        if item.kind not in ("message", "step", "record") or any(c.name == "recall" for c in item.calls):
+        if item.kind not in ("message", "step", "record"):
             continue
+        # A recall only repeats other passages, but what ran beside it is new.
         for call in item.calls:
-            yield _reply_id(item), f"[{_reply_id(item)} call of {call.name}] {call.arguments}"
+            if call.name != "recall":
+                yield _reply_id(item), f"[{_reply_id(item)} call of {call.name}] {call.arguments}"
         for part in item.parts:
+            if part.call and part.call.name == "recall":
+                continue
             source = item.id if item.kind == "record" else part.source
             yield (
                 source,
