@@ -52,12 +52,15 @@ async def fit(
 
 async def _within(start: Draft, spare: int, policies: Sequence[Policy], state: SessionState) -> Fitted:
     request, draft = start.request, start.with_room(start.room - spare)
+    if request.notes_copy != request.notes and not (draft.fits and request.shows_notes(draft.log.gone)):
+        # Any step may be cut now, so policies must leave room for all the notes.
+        draft = await asyncio.to_thread(_renewed, draft)
     made: list[Edit] = []
     for attempt in range(ROUNDS):
         earlier = len(made)
         for place, policy in enumerate(policies, 1):
             draft = await _ask(policy, draft, place == len(policies), made)
-        rendered = await asyncio.to_thread(render, draft, state)
+        rendered = await asyncio.to_thread(_with_notes, draft, request, state)
         excess = rendered.tokens - request.settings.budget
         if excess <= 0:
             log = await asyncio.to_thread(editing.to_save, start.log, made, request) if made else start.log
@@ -65,8 +68,24 @@ async def _within(start: Draft, spare: int, policies: Sequence[Policy], state: S
         if not draft.fits and len(made) == earlier:
             break
         # The parts added up to less than the whole. Ask again with less room, giving up more each time.
-        draft = draft.with_room(draft.used - excess * max(1, attempt))
-    raise BudgetExceeded(request.settings.budget, _needs(request, draft.present, rendered.tokens))
+        draft = rendered.draft.with_room(rendered.draft.used - excess * max(1, attempt))
+    needs = _needs(rendered.draft.request, rendered.draft.present, rendered.tokens)
+    raise BudgetExceeded(request.settings.budget, needs)
+
+
+def _renewed(draft: Draft) -> Draft:
+    return Draft(draft.request.renewed, draft.log, draft.correction)
+
+
+def _with_notes(draft: Draft, request: Request, state: SessionState) -> Rendered:
+    """Renders with the old copy of the notes for as long as that will do, since it is cached."""
+    if request.notes_copy == request.notes:
+        return render(draft, state)
+    if request.shows_notes(draft.log.gone):
+        rendered = render(Draft(request, draft.log, draft.correction), state)
+        if rendered.tokens <= request.settings.budget:
+            return rendered
+    return render(_renewed(draft), state)
 
 
 async def _ask(policy: Policy, draft: Draft, final: bool, made: list[Edit]) -> Draft:

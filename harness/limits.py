@@ -11,6 +11,7 @@ from turnbudget.harness.turn import Turn
 
 _ERRORS = {"turns": TurnLimitReached, "tokens": TokenLimitReached, "cost": CostLimitReached}
 ANY_MODEL = "*"
+ONE_CALL = Spend(turns=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,22 +65,41 @@ class Meter:
     prices: Mapping[str, Prices]
     payer: SessionKey | None = None  # a subtask spends its parent's allowance
 
-    def check(self, key: SessionKey | None, entry: LedgerEntry) -> None:
-        """Refuses a session with nothing left, before a policy spends more."""
-        if self.limits and key is None:
+    def check(self, key: SessionKey | None, turn: Turn) -> Spend:
+        """Refuses a session with nothing left, before a policy spends more. Gives what other turns spent."""
+        if not self.limits:
+            return Spend()
+        if key is None:
             raise InvalidInput("limits hold for a session: give this call a session")
-        if self.limits and key:
-            self._need_prices(entry.model)
-            self._enforce(self.store.spent(self.payer or key), Spend(turns=1), stop_at_limit=True)
+        self._need_prices(turn.entry.model)
+        others = self.store.spent(self.payer or key) + -turn.held
+        self.check_auxiliary(others, turn.entry)
+        return others
+
+    def check_auxiliary(self, others: Spend, entry: LedgerEntry) -> None:
+        """Refuses a turn whose policies have left nothing for another call. It does not block."""
+        for model, _ in _auxiliary(entry):
+            self._need_prices(model)
+        self._enforce(others + self.spend(entry, sent=False), ONE_CALL, stop_at_limit=True)
+
+    def hold_auxiliary(self, key: SessionKey, turn: Turn, model: str | None) -> None:
+        """Before a policy's call, so that concurrent turns see it and those that came before it."""
+        self._need_prices(model)
+        self._enforce(self._charge(key, turn, ONE_CALL), ONE_CALL, stop_at_limit=True)
 
     def hold(self, key: SessionKey, turn: Turn) -> None:
         if self.limits:
             for model, _ in _auxiliary(turn.entry):
                 self._need_prices(model)
-            asked = self.spend(turn.entry, sent=True)
-            total = self.store.charge(self.payer or key, asked + -turn.held)
-            turn.held = asked
-            self._enforce(total + -asked, asked)
+            asked = self.spend(turn.entry, sent=True) + -self.spend(turn.entry, sent=False)
+            self._enforce(self._charge(key, turn, asked), asked)
+
+    def _charge(self, key: SessionKey, turn: Turn, asked: Spend) -> Spend:
+        """Charges the turn's auxiliary calls and `asked`. Gives the session's spend without `asked`."""
+        held = self.spend(turn.entry, sent=False) + asked
+        total = self.store.charge(self.payer or key, held + -turn.held)
+        turn.held = held
+        return total + -asked
 
     def settle(self, key: SessionKey, turn: Turn) -> None:
         if (rest := turn.entry.spend + -turn.held) != Spend():

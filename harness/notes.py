@@ -1,4 +1,8 @@
-"""Keeps the model's own notes in front of it, without touching the prefix when it writes one."""
+"""Keeps the model's own notes in front of it, without touching the prefix when it writes one.
+
+The request holds a copy of the notes as they once were. Each change since then shows in the call that
+made it, so the copy is renewed only when such a call leaves the request.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,22 +16,22 @@ def written_notes(notes: Mapping[str, str]) -> str:
     return "\n".join(json.dumps({title: text}, ensure_ascii=False)[1:-1] for title, text in notes.items())
 
 
-def locate(notes: Mapping[str, str], conversation: Sequence[Item]) -> tuple[list[Item], str]:
-    """The steps whose calls already show a current note, and a text for the notes that none shows."""
-    unseen, steps = dict(notes), []
-    for step in reversed(conversation if notes else ()):
-        # A step with other calls may be large, so it must stay free to go.
-        if step.calls and all(call.name == "notes" for call in step.calls):
-            written = [_arguments(call.arguments) for call in step.calls]
-            titles = {t for t, text in unseen.items() if {"title": t, "text": text} in written}
-            if titles:
-                steps.append(step)
-                unseen = {title: text for title, text in unseen.items() if title not in titles}
-    return steps, f"{HEADING}\n{written_notes(unseen)}" if unseen else ""
+def steps_since(copy: Mapping[str, str], notes: Mapping[str, str], items: Sequence[Item]) -> set[str] | None:
+    """The ids of the steps whose calls turn `copy` into `notes`, or None if some change has no call."""
+    changes = {(t, notes.get(t, "")) for t in (*copy, *notes) if copy.get(t) != notes.get(t)}
+    steps = set()
+    for step in reversed(items):
+        if not changes:
+            break
+        if made := changes & {_written(call.arguments) for call in step.calls if call.name == "notes"}:
+            steps.add(step.id)
+            changes -= made
+    return None if changes else steps
 
 
-def _arguments(text: str) -> object:
+def _written(arguments: str) -> tuple[str, str] | None:
     try:
-        return json.loads(text)
-    except ValueError:
+        found = json.loads(arguments)
+    except (ValueError, RecursionError):
         return None
+    return (str(found.get("title")), str(found.get("text", ""))) if isinstance(found, dict) else None

@@ -5,6 +5,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from turnbudget.harness import accounting, calibration
 from turnbudget.harness.counter import Counter
@@ -20,7 +21,7 @@ from turnbudget.harness.ledger import LedgerEntry, Outcome
 from turnbudget.harness.limits import Meter
 from turnbudget.harness.own_tools import archive_of
 from turnbudget.harness.policy import Policy
-from turnbudget.harness.request import Given, Request, Settings
+from turnbudget.harness.request import Allowance, Given, Request, Settings
 from turnbudget.harness.rules import NO_RULES, RuleQuery, RuleSource
 from turnbudget.harness.sessions import SessionCache
 from turnbudget.harness.store import Conflict, SessionKey, SessionState, Store
@@ -88,7 +89,7 @@ class Pipeline:
         for lost in range(REBUILDS + 1):
             # The recall archive holds what is gone, so with it nothing can be taken on trust.
             trusting = not (lost or self.own_tools)
-            request, last, based_on = await asyncio.to_thread(self._read, given, turn.entry, trusting)
+            request, last, based_on = await asyncio.to_thread(self._read, given, turn, trusting)
             fitted = await fit(request, self.policies, last, self.threshold)
             # Other edits than last time may quote or bring back a message that was taken on trust.
             doubt = trusting and fitted.rendered.draft.log is not last.log and _trusted(last)
@@ -96,16 +97,17 @@ class Pipeline:
                 continue
             with contextlib.suppress(Conflict):
                 expected = based_on if lost < REBUILDS and fitted.to_save == last.log else None
-                await _uncancelled(self._save, request, fitted, last, turn, expected)
+                await _uncancelled(self._save, fitted, last, turn, expected)
                 return
 
-    def _read(self, given: Given, entry: LedgerEntry, trusting: bool) -> tuple[Request, SessionState, int]:
+    def _read(self, given: Given, turn: Turn, trusting: bool) -> tuple[Request, SessionState, int]:
+        entry = turn.entry
         if entry.budget <= self.settings.reserve:
             known = f"{entry.budget:,}, which the reserve fills" if entry.budget else "not known"
             raise InvalidInput(f"give the builder a budget: the model's window is {known}")
         key, counter = _key(entry), self.counter()
         entry.counter = counter.name
-        self.meter.check(key, entry)
+        others = self.meter.check(key, turn)
         last = self.store.load(key) if key else SessionState()
         based_on = last.turn or 0
         trusted = _trusted(last) if trusting else ()
@@ -124,7 +126,14 @@ class Pipeline:
             query = RuleQuery(given.scope, task.text if task else "", counter.text, budget, previous)
             rules = self.playbook._choose(query)
         notes = self.store.notes(key) if key and "notes" in self.own_tools else {}
-        request = Request(given, settings, counter, transcript, entry.auxiliary, rules, notes)
+        request = Request(
+            given, settings, counter, transcript, entry.auxiliary, rules, notes, dict(last.notes_copy)
+        )
+        if key and self.meter.limits:
+            request.allowance = Allowance(
+                before_call=partial(_uncancelled, self.meter.hold_auxiliary, key, turn),
+                after_call=partial(self.meter.check_auxiliary, others, entry),
+            )
         entry.tokens_before = accounting.tokens_before(request)
         return request, last, based_on
 
@@ -139,23 +148,24 @@ class Pipeline:
         budget = reserve + int((entry.budget - reserve) / entry.calibration)
         return replace(self.settings, budget=min(budget, entry.ceiling or budget))
 
-    def _save(
-        self, request: Request, fitted: Fitted, last: SessionState, turn: Turn, expected: int | None
-    ) -> None:
+    def _save(self, fitted: Fitted, last: SessionState, turn: Turn, expected: int | None) -> None:
         rendered, log, entry = fitted.rendered, fitted.rendered.draft.log, turn.entry
+        request = rendered.draft.request
         fates = accounting.account(entry, request, rendered, last, self.ledger_text)
         if entry.missing_required and not self.allow_lost_obligations:
             raise ObligationLost(entry.budget, entry.tokens_after, entry.missing_required)
+        added = rendered.records or entry.rules or request.notes_copy
         state = SessionState(
             log=fitted.to_save,
             history=request.transcript.mark(len(request.transcript.messages)),
             sent=rendered.sent,
-            edited=bool(log.changes or log.notes or rendered.records or rendered.unthinking or entry.rules),
+            edited=bool(log.changes or log.notes or rendered.unthinking or added),
             unthinking=rendered.unthinking,
             fates=fates,
             rules=(request.given.scope, tuple(entry.rules)),
             held=fitted.held,
             ceiling=(entry.model, entry.ceiling) if entry.ceiling else None,
+            notes_copy=tuple(request.notes_copy.items()),
             archive=archive_of(rendered.draft) if self.own_tools else None,
         )
         if key := _key(entry):

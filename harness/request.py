@@ -2,8 +2,9 @@
 
 import collections
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -57,6 +58,14 @@ def take_options(arguments: dict[str, Any], defaults: Mapping[str, Any]) -> dict
     return {**defaults, **{name: arguments.pop(name) for name in names if name in arguments}}
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """The session's limits, as they bear on a policy's model calls. Both may raise `LimitReached`."""
+
+    before_call: Callable[[str | None], Awaitable[None]]  # is given the model's name
+    after_call: Callable[[], None]
+
+
 @dataclass
 class Request:
     given: Given
@@ -66,6 +75,8 @@ class Request:
     auxiliary: list[AuxiliaryCall] = field(default_factory=list)
     rules: RuleChoice = NO_RULES
     notes: Mapping[str, str] = field(default_factory=dict)
+    notes_copy: Mapping[str, str] = field(default_factory=dict)  # as the request shows them
+    allowance: Allowance | None = None
 
     def __post_init__(self) -> None:
         conversation = self.transcript.items
@@ -83,8 +94,8 @@ class Request:
         self.templated = self.given.records is not None and self.settings.templates.holds_question
         if self.templated and not self.question:
             raise InvalidInput("the prompt template holds {question}, but there is no user message")
-        self._noted, unseen = notes.locate(self.notes, conversation)
-        added = [*records, *self._notes(unseen)]
+        self._noted = notes.steps_since(self.notes_copy, self.notes, conversation)
+        added = [*records, *self._notes()]
         self.beside = [*head, *added]  # every item that is not of the conversation
         self.items = {item.id: item for item in head}
         if added:
@@ -98,12 +109,21 @@ class Request:
     def locked(self) -> dict[str, str]:
         """Items that no policy may drop, each with the reason."""
         reasons = (
-            *((item, "model's notes") for item in (*self._noted, self.items.get("notes"))),
+            (self.items.get("notes"), "model's notes"),
             (self.opener, "step that opens the thinking"),
             (self.question if self.templated else None, "question"),
             (self.latest, "latest step"),
         )
         return {item.id: reason for item, reason in reasons if item}
+
+    def shows_notes(self, gone: frozenset[str]) -> bool:
+        """Whether the model can still read all its notes without the items in `gone`."""
+        return self._noted is not None and self._noted.isdisjoint(gone)
+
+    @cached_property
+    def renewed(self) -> "Request":
+        """This request with a current copy of the notes, which then need none of their steps."""
+        return replace(self, notes_copy=self.notes)
 
     @property
     def records_at(self) -> int:
@@ -150,8 +170,9 @@ class Request:
             parts = (Part("system", text, tokens, "playbook"),)
             yield Item("playbook", "system", parts, tokens, digest_of(text), (-2, MESSAGE, 1))
 
-    def _notes(self, text: str) -> Iterator[Item]:
-        if text:
+    def _notes(self) -> Iterator[Item]:
+        if self.notes_copy:
+            text = f"{notes.HEADING}\n{notes.written_notes(self.notes_copy)}"
             part = Part("note", text, self.counter.text(text), "notes")
             position = (self.task.position[0] if self.task else self.records_at, NOTE_BEFORE, -1)
             tokens = part.tokens + self.counter.framing.message

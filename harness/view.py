@@ -78,5 +78,15 @@ class View:
         return tuple(self._request.auxiliary)
 
     def report_call(self, call: AuxiliaryCall) -> None:
-        """Puts a model call that the policy made on the ledger, even if the turn then fails."""
+        """Puts a model call that the policy made on the ledger, even if the turn then fails.
+
+        It raises `LimitReached` if that call has used up one of the session's limits.
+        """
         self._request.auxiliary.append(call)
+        if call.usage and self._request.allowance:
+            self._request.allowance.after_call()
+
+    async def _before_call(self, model: str | None) -> None:
+        """Books a call in the store, or raises `LimitReached`."""
+        if self._request.allowance:
+            await self._request.allowance.before_call(model)

@@ -4,12 +4,13 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.counters import counter_loader
-from turnbudget.harness.errors import InvalidInput, PolicyError
+from turnbudget.harness.errors import InvalidInput, LimitReached, PolicyError
 from turnbudget.harness.huggingface import is_tokenizer
 from turnbudget.harness.ledger import AuxiliaryCall, Usage
 from turnbudget.harness.model_settings import setting
@@ -77,6 +78,7 @@ class Summarizer:
 
     async def ask(self, view: View, purpose: str, prompt: str, read: Callable[[Reply], T]) -> T:
         """One call, reported however it ends. `read` runs off the event loop and may raise Rejected."""
+        await view._before_call(self.name)
         call = AuxiliaryCall(purpose=purpose, model=self.name)
         try:
             message = await self._invoke(prompt, call)
@@ -88,7 +90,10 @@ class Summarizer:
             call.error = call.error or (str(error) if isinstance(error, Rejected) else type(error).__name__)
             raise
         finally:
-            view.report_call(call)
+            with suppress(
+                LimitReached
+            ):  # it must not hide a cancellation, and the next call is refused anyway
+                view.report_call(call)
 
     def _counted(self, prompt: str, message: Any) -> Usage:
         count = self.counter.text

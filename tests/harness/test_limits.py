@@ -3,11 +3,12 @@ import asyncio
 import pytest
 from langchain_core.language_models import FakeListChatModel
 
-from support import FORMATS, builder, dialogue
+from support import FORMATS, builder, dialogue, tool_loop
 from turnbudget import (
     AuxiliaryCall,
     CostLimitReached,
     InvalidInput,
+    LimitReached,
     Limits,
     Prices,
     Record,
@@ -63,7 +64,7 @@ def test_auxiliary_calls_count_at_their_own_prices_even_when_the_turn_is_refused
     model = fitter.wrap(answer, session="s")
     model(HI, model="big")
     assert fitter.spent("s") == Spend(turns=2, tokens=115, cost=0.0574)
-    with pytest.raises(TokenLimitReached, match="has spent 115, and this request needs 108 more"):
+    with pytest.raises(TokenLimitReached, match=r"is 150: it has spent 215$"):
         model(HI)
     assert (fitter.spent("s").turns, fitter.spent("s").tokens) == (3, 215)
     with pytest.raises(TokenLimitReached):  # now before the policy is asked
@@ -135,3 +136,57 @@ def test_a_ranker_takes_no_turn_and_needs_no_price():
     fitter.wrap(answer, session="s")([("user", "Which gate?")], model="big", records=records)
     assert [call.purpose for call in entries[0].auxiliary] == ["ranking"]
     assert fitter.spent("s").turns == 1
+
+
+LONG = tool_loop(FORMATS["openai"], 200)  # which takes a summariser dozens of calls
+
+
+def summarizer():
+    return Summarize(FakeListChatModel(responses=["They talked."]), window=2000)
+
+
+class Spendthrift(Spender):
+    async def propose(self, view):
+        for _ in range(100):
+            await super().propose(view)
+        return []
+
+
+@pytest.mark.parametrize("policy", [[summarizer()], [summarizer(), "auto"], [Spendthrift(), "auto"]])
+@pytest.mark.parametrize(("unit", "limit"), [("turns", 3), ("tokens", 2500), ("cost", 2.5)])
+def test_a_policys_calls_stop_at_the_limit_and_are_on_the_record(policy, unit, limit):
+    entries = []
+    fitter = builder(600, policy, limits=Limits(**{unit: limit}), prices=PRICES, on_turn=entries.append)
+    for _ in range(2):
+        with pytest.raises(LimitReached) as refusal:
+            fitter.wrap(answer, session="s")(LONG)
+        spent = getattr(fitter.spent("s"), unit)
+        assert (refusal.value.unit, refusal.value.spent) == (unit, pytest.approx(spent))
+    first, second = entries
+    assert (first.outcome, second.outcome, second.auxiliary) == ("limit_reached", "limit_reached", [])
+    assert getattr(first.spend, unit) == pytest.approx(spent)
+    assert fitter.spent("s").turns == len(first.auxiliary)
+    last = first.auxiliary[-1].usage
+    share = {"turns": 1, "tokens": last.input_tokens + last.output_tokens, "cost": PRICES._cost(last)}
+    assert spent - share[unit] < limit + 1e-9 and spent >= limit
+
+
+def test_concurrent_summaries_cannot_pass_a_limit_together():
+    async def race():
+        return await asyncio.gather(
+            *(fitter.build(LONG, session="s") for _ in range(6)), return_exceptions=True
+        )
+
+    fitter = builder(600, summarizer(), limits=Limits(turns=4))
+    assert {type(error) for error in asyncio.run(race())} == {TurnLimitReached}
+    assert 0 < fitter.spent("s").turns <= 4
+
+
+def test_a_summary_within_the_limits_is_charged_once_and_one_without_prices_is_not_begun():
+    fitter = builder(600, summarizer(), limits=Limits(turns=1000))
+    entry = fitter.build_sync(LONG, session="s").ledger
+    assert fitter.spent("s") == entry.spend and entry.spend.turns == len(entry.auxiliary) + 1
+    fitter = builder(600, summarizer(), limits=Limits(cost=9), prices={"big": PRICES})
+    with pytest.raises(InvalidInput, match="prices for the model 'FakeListChatModel'"):
+        fitter.wrap(answer, session="s")(LONG, model="big")
+    assert fitter.spent("s") == Spend()
