@@ -47,6 +47,7 @@ BARE_REPLY = 24  # characters
 _FAILURE = re.compile(
     r"(?:\w+\.)?(?:(?:success|ok)=false|errors?(?:\.\w+)?=(?!null|false|0$|\"\")|errors?: .)", re.IGNORECASE
 )
+_NESTED = re.compile(r"[^=]+:")
 _STATUS = re.compile(r"(?:status|state|success|ok|error|exit_?code|return_?code)=", re.IGNORECASE)
 
 
@@ -222,12 +223,13 @@ def _ending(lines: Sequence[Line]) -> str:
     if not lines:
         return ""
     for line in lines[:3]:  # a failure outranks a status, which may be that of the transport
-        label = line.lead + ", " * (not line.lead.endswith(":")) if line is not lines[0] else ""
+        label = line.lead + ", " * (not line.lead.endswith(":")) if _NESTED.match(line.lead) else ""
         for field in line.fields[::-1]:
             if _FAILURE.match(field):
                 return f"{label.strip()} {field}".strip()
         if line.fields and _FAILURE.match(line.whole):
             return clipped(line.whole, LINE)
     if lines[0].fields:
-        return next((field for field in lines[0].fields if _STATUS.match(field)), "")
+        own = () if _NESTED.match(lines[0].lead) else lines[0].fields  # a row's status is not the call's
+        return next(filter(_STATUS.match, own), "")
     return next((line.lead for line in lines[:-4:-1] if is_error(line.lead)), lines[0].lead)

@@ -78,16 +78,18 @@ def _needs(question: str, records: Sequence[Item], reader: Reader) -> list[float
     best = max(scores) or 1
     needs = [score / best for score in scores]
     common = {word for record in records for word in re.findall(r"\b[a-z]+\b", record.text)}
+    names = [_names(record.text, common) for record in records]
+    holders = collections.Counter(word for words in about for word in words)
+    recurring = {name for name in set().union(*names) if holders[name] > 1}
     # Until a record is seen to answer, the answer may be in any, in other words.
     answered = any(
-        _answers(sentence, asked, common, reader)
+        _answers(sentence, asked, common, recurring, reader)
         for record, need in zip(records, needs, strict=True)
         for sentence in (sentences(record.text) if need else ())
     )
     floors = [UNSURE * (not answered or bool(asked & keywords(r.parts[0].source))) for r in records]
 
     # What the question names, a record must name too, unless it is about nothing with a name.
-    names = [_names(record.text, common) for record in records]
     named = _names(question, set()) & set().union(*names)
     matched = max(len(asked & words) for words in about)
     for place, words in enumerate(about):
@@ -96,7 +98,6 @@ def _needs(question: str, records: Sequence[Item], reader: Reader) -> list[float
 
     # A second fact may be needed: about a name in a match or, if no match says it all, any rare word.
     direct = {place for place, need in enumerate(needs) if need}
-    holders = collections.Counter(word for words in about for word in words)
     links: dict[str, float] = {}
     for place in direct:
         matching = " ".join(s for s in sentences(records[place].text) if keywords(s) & asked)
@@ -110,14 +111,16 @@ def _needs(question: str, records: Sequence[Item], reader: Reader) -> list[float
     return needs
 
 
-def _answers(sentence: str, asked: set[str], common: set[str], reader: Reader) -> bool:
+def _answers(sentence: str, asked: set[str], common: set[str], recurring: set[str], reader: Reader) -> bool:
     """Whether it gives a value, a name or a number for most of what the question asks about."""
     shared = len(asked & keywords(sentence))
     if not asked or 2 * shared < len(asked):
         return False
     if (claim := reader.claim(sentence)) and (shared > 1 or keywords(claim.subject) <= asked):
         return True
-    return shared > 1 and bool(_names(sentence.partition(" ")[2], common) - asked)
+    first, _, rest = sentence.partition(" ")  # a capital at the start says less
+    values = _names(rest, common) | (keywords(first) & recurring)
+    return shared >= min(2, len(asked)) and bool(values - asked)
 
 
 def _names(text: str, common: set[str]) -> set[str]:

@@ -130,6 +130,12 @@ def test_an_action_shows_its_failure_before_its_status(result, ending):
     assert f'refund(id="ORD-7") returned:\n| {ending}' in text_of(built.messages[1])
 
 
+def test_a_rows_status_is_not_shown_as_the_calls():
+    rows = json.dumps({"jobs": [{"id": "job-1", "status": "queued"}]})
+    history = [openai.user("Go."), *openai.step(rows), *openai.step("so " * 300), *openai.step(prose(150))]
+    assert "returned:\n| jobs: id=job-1" in text_of(build(history, 400, "auto").messages[1])
+
+
 def test_a_rule_survives_in_the_midst_of_a_message_that_is_cut(chat):
     said = "\n".join([*[prose(20)] * 40, "Never send this report.", *[prose(20)] * 40])
     built = build([*dialogue(chat, 1)[:3], chat.user(said)], 300, "auto")

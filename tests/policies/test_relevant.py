@@ -133,6 +133,12 @@ def test_a_source_that_the_question_names_is_not_superseded_by_another():
     assert kept("What is the Atlas port in prod?", *records) == "prod.yamltest.yaml"
 
 
+def test_a_second_fact_is_found_through_a_name_and_the_rest_goes():
+    assert (
+        kept("Where is the key?", "Ines took the key.", "Tom went home.", "Ines went to the depot.") == "02"
+    )
+
+
 def test_a_pinned_record_stays_even_when_stale():
     assert (
         kept("What is the Atlas port?", pin(Record("p", "The Atlas port is 1.")), "The Atlas port is 2.")
