@@ -1,6 +1,7 @@
 """The tools that the builder offers to the model: `recall`, `notes` and `find_tools`."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -117,6 +118,12 @@ def _reply_id(step: Item) -> str:
 
 
 def _names(handle: str, source: str) -> bool:
-    if (asked := span_of(handle)) and (held := span_of(source)):
+    if (asked := span_of(_tidied(handle))) and (held := span_of(source)):
         return asked.start < held.stop and held.start < asked.stop
     return source in (handle, f"record:{handle}")
+
+
+def _tidied(handle: str) -> str:
+    """Models also write M5, [m5] and m4-6."""
+    found = re.fullmatch(r"\[?m(\d+)(?: ?(?:\.\.|-|–) ?m?(\d+))?\]?", handle, re.IGNORECASE)
+    return f"m{found[1]}..m{found[2] or found[1]}" if found else handle

@@ -11,7 +11,7 @@ from turnbudget.harness.ranking import keywords
 from turnbudget.harness.view import View
 from turnbudget.policies.excerpts import LINE, importance, naming_key, values_in
 from turnbudget.policies.outline import Chooser, Node
-from turnbudget.policies.text import Numeral, is_error, with_gaps
+from turnbudget.policies.text import compact_json, is_error, with_gaps
 
 DETAIL = 0.1  # the worth of an ordinary field, where one that holds a value has 1
 ERROR = 20
@@ -32,18 +32,9 @@ def pruned_json(document: Any, room: int, known: Set[str], asked: set[str], view
     try:
         tree.grow(root, None, document, 1.0)
         Chooser(tree.weights, room, view.count).fill(root)
-        return _compact(tree.value(root.children[0])) if root.children[0].shown else None
+        return compact_json(tree.value(root.children[0])) if root.children[0].shown else None
     except RecursionError:
         return None
-
-
-def _compact(value: Any) -> str:
-    """Written by hand, since `json.dumps` cannot be given a number's own digits."""
-    if isinstance(value, dict):
-        return "{" + ",".join([f"{_compact(key)}:{_compact(child)}" for key, child in value.items()]) + "}"
-    if isinstance(value, list):
-        return f"[{','.join([_compact(child) for child in value])}]"
-    return value if isinstance(value, Numeral) else _encode(value)
 
 
 class _Tree:
@@ -55,10 +46,10 @@ class _Tree:
     def grow(
         self, parent: Node, key: str | int | None, value: Any, weight: float, named: bool = False
     ) -> None:
-        label = f"{_compact(key)}:" if isinstance(key, str) else ""
+        label = f"{compact_json(key)}:" if isinstance(key, str) else ""
         if isinstance(value, dict):
             name = naming_key(value)
-            text = f"{label}{_compact({name: value[name]} if name else {})},"
+            text = f"{label}{compact_json({name: value[name]} if name else {})},"
             node = parent.add(text, self._weighed(value[name] if name else "", weight))
             rows = [(field, child) for field, child in value.items() if field != name]
             is_table = len(rows) > 40 or (len(rows) > 4 and all(isinstance(c, dict) for _, c in rows))
@@ -67,7 +58,7 @@ class _Tree:
         else:
             if type(value) is str and len(value) > LINE and (start := self._start_of(value)) != value:
                 value = f"{start[: len(start) * 2 // 3]} […] {value[-len(start) // 3 :]}"
-            text = f"{label}{_compact(value)},"
+            text = f"{label}{compact_json(value)},"
             values = self._weighed(value, weight)
             worth = (
                 ERROR if is_error(text) else weight * DETAIL * (0.1 if value is None else 1 + len(text) / 40)

@@ -90,9 +90,8 @@ class Summarizer:
             call.error = call.error or (str(error) if isinstance(error, Rejected) else type(error).__name__)
             raise
         finally:
-            with suppress(
-                LimitReached
-            ):  # it must not hide a cancellation, and the next call is refused anyway
+            # It must not hide a cancellation, and the next call is refused anyway.
+            with suppress(LimitReached):
                 view.report_call(call)
 
     def _counted(self, prompt: str, message: Any) -> Usage:

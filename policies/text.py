@@ -65,6 +65,19 @@ def parsed_json(text: str) -> Any:
         return None
 
 
+def compact_json(value: Any) -> str:
+    """Written by hand, since `json.dumps` cannot be given a number's own digits."""
+    if isinstance(value, dict):
+        return (
+            "{"
+            + ",".join([f"{compact_json(key)}:{compact_json(child)}" for key, child in value.items()])
+            + "}"
+        )
+    if isinstance(value, list):
+        return f"[{','.join([compact_json(child) for child in value])}]"
+    return value if isinstance(value, Numeral) else json.dumps(value, ensure_ascii=False)
+
+
 def question_text(view: View) -> str:
     return view.question.text if view.question else ""
 
@@ -89,14 +102,12 @@ def clipped(text: str, characters: int) -> str:
 
 def described(call: Call) -> str:
     """A call in words. A long argument is only measured, so that no model imitates a cut-off body."""
-    try:
-        arguments = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        arguments = call.arguments
-    listed = []
-    for name, value in (arguments if isinstance(arguments, dict) else {"input": arguments}).items():
-        shown = json.dumps(value, ensure_ascii=False).replace("</", "<\\/")
-        listed.append(bare(name) + (f" of {len(shown):,} characters" if is_long(value) else f"={shown}"))
+    arguments, listed = parsed_json(call.arguments or "{}"), []
+    for name, value in (arguments if isinstance(arguments, dict) else {"input": call.arguments}).items():
+        if is_long(value):
+            listed.append(f"{bare(name)} of {len(json.dumps(value, ensure_ascii=False)):,} characters")
+        else:
+            listed.append(f"{bare(name)}={compact_json(value)}".replace("</", "<\\/"))
     return f"{bare(call.name)}({', '.join(listed)})"
 
 

@@ -47,7 +47,12 @@ def test_recall_by_search_by_range_and_of_a_record(chat):
     assert re.match(
         r"\[m5, in part\] .*the needle is amber", asyncio.run(recall.ainvoke({"query": "needles"}))
     )
-    assert re.findall(r"^\[m\d+", recall.invoke({"handle": "m6..m8"}), re.MULTILINE) == ["[m6", "[m7", "[m8"]
+    for handle in ("m6..m8", "[M6-8]"):
+        assert re.findall(r"^\[m\d+", recall.invoke({"handle": handle}), re.MULTILINE) == [
+            "[m6",
+            "[m7",
+            "[m8",
+        ]
     assert recall.invoke({"handle": "memo"}).endswith("Lunch at noon.")
     assert recall.invoke({"handle": "m999"}).startswith("Nothing found")
 

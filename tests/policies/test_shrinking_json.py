@@ -5,6 +5,8 @@ import pytest
 from support import FORMATS, build, text_of
 
 CHAT = FORMATS["openai"]
+from turnbudget.harness.messages import Call
+from turnbudget.policies.text import described
 
 
 def cut(result, question="Look it up."):
@@ -52,3 +54,8 @@ def test_a_digest_quotes_a_results_numbers_as_they_were_written():
     history = [CHAT.user("Go."), *CHAT.step('{"balance": 12345678901234567890.123}')]
     history += [m for n in range(30) for m in CHAT.step("all is well " * 20, tag=f"s{n}")]
     assert "balance=12345678901234567890.123" in text_of(*build(history, 900, "auto").messages)
+
+
+def test_a_calls_numbers_are_described_as_they_were_written():
+    call = Call("1", "pay", '{"amount": 19.90, "split": [1.10, 2]}')
+    assert described(call) == "pay(amount=19.90, split=[1.10,2])"
