@@ -68,11 +68,8 @@ def parsed_json(text: str) -> Any:
 def compact_json(value: Any) -> str:
     """Written by hand, since `json.dumps` cannot be given a number's own digits."""
     if isinstance(value, dict):
-        return (
-            "{"
-            + ",".join([f"{compact_json(key)}:{compact_json(child)}" for key, child in value.items()])
-            + "}"
-        )
+        fields = [f"{compact_json(key)}:{compact_json(child)}" for key, child in value.items()]
+        return "{" + ",".join(fields) + "}"
     if isinstance(value, list):
         return f"[{','.join([compact_json(child) for child in value])}]"
     return value if isinstance(value, Numeral) else json.dumps(value, ensure_ascii=False)

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from support import FORMATS, build, text_of
-
-CHAT = FORMATS["openai"]
 from turnbudget.harness.messages import Call
 from turnbudget.policies.text import described
+
+CHAT = FORMATS["openai"]
 
 
 def cut(result, question="Look it up."):
