@@ -13,10 +13,10 @@ from turnbudget.harness.terminal import printable
 
 _HEADINGS = ("fit", "ready", "visible", "recov.", "lost", "tokens", "cost", "x full", "refused")
 _LEGEND = """\
-fit: within budget, with the task, pins and newest step whole. visible, recov.,
-lost: the next call's values are all shown, or can be recalled by a handle, or
-not. ready: fit and visible. tokens: a mean request. cost: all input, with a
-prompt cache. A refused build is a miss, and is charged as if untrimmed.
+fit: within budget, with the task, pins, newest step and next tool. visible,
+recov., lost: the next call's values are all shown, or can be recalled by a
+handle, or not. ready: fit and visible. tokens: a mean request. cost: all input,
+with a prompt cache. A refused build is a miss, and is charged as if untrimmed.
 Visible values are a proxy, not task success."""
 
 
