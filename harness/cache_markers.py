@@ -11,7 +11,6 @@ from turnbudget.harness.models import is_claude
 from turnbudget.harness.native import fields, plain, with_content
 from turnbudget.harness.request import Request
 from turnbudget.harness.slots import Slot
-from turnbudget.harness.thinking import model_of
 
 KEY = "cache_control"
 LIMIT = 4
@@ -55,7 +54,7 @@ def _takes_markers(request: Request) -> bool:
     if isinstance(request.given, ClientRequest):
         return request.given.takes_markers
     in_items = any(message.link == "fragment" for message in request.transcript.messages)
-    return not in_items and (not (model := model_of(request)) or is_claude(model))
+    return not in_items and (not (model := request.model) or is_claude(model))
 
 
 def _places(request: Request, slots: Sequence[Slot], system_apart: bool) -> Iterator[int]:
@@ -79,7 +78,7 @@ def _marked(native: Any, request: Request) -> Any:
     content, marker = fields(native).get("content"), {KEY: {"type": "ephemeral"}}
     blocks = blocks_of(plain(content))
     is_result = any(block.get("type") == "tool_result" for block in blocks)
-    if isinstance(native, ToolMessage) and not is_result and "/" not in model_of(request):
+    if isinstance(native, ToolMessage) and not is_result and "/" not in request.model:
         # The very block that ChatAnthropic makes of it. A gateway's `anthropic/claude-…` gets a text block.
         result = {"type": "tool_result", "content": content, "tool_use_id": native.tool_call_id}
         return with_content(native, [{**result, "is_error": native.status == "error", **marker}])

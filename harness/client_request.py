@@ -9,6 +9,5 @@ from turnbudget.harness.request import Given
 
 @dataclass(frozen=True)
 class ClientRequest(Given):
-    manual_thinking: bool = False
     takes_markers: bool = False  # whether its API knows Anthropic's cache markers
     marker: Mapping[str, Any] | None = None  # a cache marker on the request as a whole

@@ -19,6 +19,7 @@ from turnbudget.harness.view import View
 
 ROUNDS = 8
 ON_REQUEST = 0.5  # compacting now aims at this share of the conversation's present size
+LEAST_AIM = 0.25  # of the threshold, for the conversation
 NEAR = 1.1  # within this much of the room, the sum of the parts may be all that is over
 
 
@@ -38,9 +39,13 @@ async def fit(
     # Edits that were not forced by the budget would otherwise be undone on the next turn.
     held = state.held or (threshold or 1) < 1
     start = await asyncio.to_thread(_first_draft, request, state, held)
-    spare = int((1 - (threshold or 1)) * (settings.budget - settings.reserve))
-    if compact:
-        spare = max(spare, start.room - int(ON_REQUEST * start.used))
+    usable = settings.budget - settings.reserve
+    # Or system text that nearly reaches the threshold would have every turn compacted to nothing.
+    room = max(start.room - (1 - (threshold or 1)) * usable, LEAST_AIM * (threshold or 1) * usable)
+    spare = start.room - int(min(room, ON_REQUEST * start.used) if compact else room)
+    if spare > 0 and request.latest and 2 * request.latest.tokens <= start.room:
+        fixed = sum(item.tokens for item in start.movable if item.pinned or item is request.task)
+        spare = min(spare, start.room - fixed - 2 * request.latest.tokens)  # so the newest stays whole
     # Only the budget is binding: where what is required needs more than a lower aim, the aim gives way.
     for aim in (spare, spare // 2) if spare > 0 else ():
         with contextlib.suppress(BudgetExceeded):
@@ -143,5 +148,5 @@ def _needs(request: Request, items: Iterable[Item], total: int) -> dict[str, int
             name = "records" if item.kind == "record" else "other messages"
         needs[name] += item.tokens
     needs["reserve"] = request.settings.reserve
-    needs["overhead"] = total - needs.total()
+    needs["overhead"] = max(0, total - needs.total())
     return {name: tokens for name, tokens in needs.items() if tokens}

@@ -25,7 +25,7 @@ from turnbudget.harness.request import Allowance, Given, Request, Settings
 from turnbudget.harness.rules import NO_RULES, RuleQuery, RuleSource
 from turnbudget.harness.sessions import SessionCache
 from turnbudget.harness.store import Conflict, SessionKey, SessionState, Store
-from turnbudget.harness.transcript import LONG_HISTORY, trusted_blocks
+from turnbudget.harness.transcript import LONG_HISTORY, Transcript, trusted_blocks
 from turnbudget.harness.turn import Built, Turn
 
 REBUILDS = 3  # after this many lost races a turn commits regardless, so that none starves
@@ -118,7 +118,7 @@ class Pipeline:
         elif last.history != transcript.mark(last.history[0]):
             last = replace(last, turn=None, fates={}, rewound=True)
 
-        settings = self._settings(given, last, entry)
+        settings = self._settings(given, _proven(last, transcript), entry)
         rules = NO_RULES
         if self.playbook is not None:
             previous = last.rules[1] if last.rules and last.rules[0] == given.scope else None
@@ -164,7 +164,10 @@ class Pipeline:
             fates=fates,
             rules=(request.given.scope, tuple(entry.rules)),
             held=fitted.held,
-            ceiling=(entry.model, entry.ceiling) if entry.ceiling else None,
+            ceiling=(entry.model, entry.ceiling)
+            if entry.ceiling and not request.given.too_many_bytes
+            else None,
+            ceiling_untried=entry.retry > 0,
             notes_copy=tuple(request.notes_copy.items()),
             archive=archive_of(rendered.draft) if self.own_tools else None,
         )
@@ -209,6 +212,13 @@ class Pipeline:
 
 def _key(entry: LedgerEntry) -> SessionKey | None:
     return None if entry.session is None or entry.stateless else SessionKey(entry.tenant, entry.session)
+
+
+def _proven(last: SessionState, transcript: Transcript) -> SessionState:
+    """A new ceiling holds only once a reply shows that it helped: the cause may have lain elsewhere."""
+    added = () if last.rewound else transcript.messages[last.history[0] : last.history[0] + 1]
+    replied = any(message.role == "assistant" for message in added)
+    return replace(last, ceiling=None) if last.ceiling_untried and not replied else last
 
 
 def _trusted(last: SessionState) -> set[int]:

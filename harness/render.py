@@ -18,7 +18,7 @@ from turnbudget.harness.rewriting import with_texts
 from turnbudget.harness.slots import Slot, new_slot
 from turnbudget.harness.store import SessionState
 from turnbudget.harness.system_text import extended, takes_system_apart
-from turnbudget.harness.thinking import drop_unbound_thinking, keeps_thinking, model_of, with_unbroken_loop
+from turnbudget.harness.thinking import drop_unbound_thinking, with_unbroken_loop
 
 GAP = "[earlier messages omitted]"
 LINES = {"system": "system", "tool": "tools", "record": "records", "note": "notes"}
@@ -176,7 +176,7 @@ def _needs_user(request: Request, before: Slot | None, slot: Slot) -> bool:
         # The provider checks signatures from the latest user message on, so that turn must not grow.
         asked = request.question.position[0] if request.question else -1
         lost = before is not None and (before.at or 0) < asked < slot.at
-        return lost and ((bool(request.opener) and keeps_thinking(request)) or is_gemini(model_of(request)))
+        return lost and ((bool(request.opener) and request.keeps_thinking) or is_gemini(request.model))
     originals = request.transcript.messages
     earlier = (originals[i].role for i in range(slot.at - 1, -1, -1) if originals[i].role != "system")
     if next(earlier, None) == role:  # as it was given

@@ -1,6 +1,7 @@
 """Everything that the caller gave for one turn, as items, and which of them are required."""
 
 import collections
+import itertools
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.items import MESSAGE, NOTE_BEFORE, RECORD, Item, Position
 from turnbudget.harness.ledger import AuxiliaryCall
 from turnbudget.harness.messages import Part, digest_of, read_system, to_json
+from turnbudget.harness.models import may_bind_thinking
 from turnbudget.harness.native import PINNED, plain, without_pin
 from turnbudget.harness.records import Record, Templates, read_records
 from turnbudget.harness.rules import NO_RULES, RuleChoice
@@ -49,7 +51,9 @@ class Given:
     model: str | None = None  # its name, for prices and calibration
     window: int | None = None  # the model's own limit, which serves when the builder has no budget
     ceiling: int | None = None  # on a retry: the size to stay within
+    too_many_bytes: bool = False  # the refusal behind that, which says nothing of later requests
     retry: int = 0
+    manual_thinking: bool = False
 
 
 def take_options(arguments: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,6 +135,21 @@ class Request:
         anchor = self.question or next((i for i in self.transcript.items if i.kind != "system"), None)
         return anchor.position[0] if anchor else len(self.transcript.messages)
 
+    @cached_property
+    def model(self) -> str:
+        """Its name as the call gives it, or else as the counter or the last LangChain reply does."""
+        if name := self.given.model or self.counter.model:
+            return str(name)
+        for item in reversed(self.transcript.items):
+            if item.role == "assistant":
+                about = getattr(self.given.messages[item.position[0]], "response_metadata", {})
+                return str(about.get("model_name") or "")
+        return ""
+
+    @property
+    def keeps_thinking(self) -> bool:
+        return self.given.manual_thinking or self.settings.keep_thinking or not may_bind_thinking(self.model)
+
     def framing(self) -> int:
         """What the request costs apart from its items."""
         framing = self.counter.framing
@@ -147,13 +166,21 @@ class Request:
         return Item(item_id, "record", (part,), tokens, digest_of(line), position, record.pinned)
 
     def _thinking_opener(self) -> Item | None:
-        """With manual thinking, an open tool loop must begin with its thinking block."""
-        opener = None
-        for item in reversed(self.transcript.items):
-            if item.kind == "message":
-                break
-            opener = item if item.kind == "step" else opener
-        return opener if opener and opener.messages[0].thinking else None
+        """With manual thinking, an open tool loop must begin with its thinking block.
+
+        A call too large to carry through the loop gives way, if the loop can do without it.
+        """
+        newest = itertools.takewhile(lambda item: item.kind != "message", reversed(self.transcript.items))
+        loop = [item for item in newest if item.kind == "step"][::-1]
+        room = self.settings.budget - self.settings.reserve - self.transcript.totals.system
+        for step, following in itertools.zip_longest(loop, loop[1:]):
+            if not step.messages[0].thinking:
+                return None
+            uncuttable = step.tokens - sum(part.tokens for part in step.parts if part.call)
+            replaceable = following and (following.messages[0].thinking or not self.keeps_thinking)
+            if 2 * uncuttable <= room or not replaceable:
+                return step
+        return None
 
     def _system(self) -> Iterator[Item]:
         if self.given.system:

@@ -98,14 +98,14 @@ async def after_refusal(begin: Begin, refused: Turn, error: BaseException) -> Tu
     given, entry = refused.given, refused.entry
     if given.retry >= RETRIES or not is_overflow(error):
         return None
-    sizes = next(filter(None, (pattern.search(str(error)) for pattern in _SIZES)), None)
+    sizes = next(filter(None, (pattern.search(_said(error)) for pattern in _SIZES)), None)
     share = MARGIN * min(1, int(sizes["limit"]) / max(1, int(sizes["sent"]))) if sizes else SHRINK
     reserve = entry.tokens_after["reserve"]
     ceiling = reserve + max(1, int(share * (entry.tokens - reserve)))
+    smaller = replace(given, ceiling=ceiling, retry=given.retry + 1, compact=given.compact and None)
+    in_bytes = getattr(error, "status_code", None) == 413 or "request_too_large" in _said(error)
     try:
-        return await begin(
-            replace(given, ceiling=ceiling, retry=given.retry + 1, compact=given.compact and None)
-        )
+        return await begin(replace(smaller, too_many_bytes=in_bytes))
     except BudgetExceeded:
         return None
 
@@ -117,5 +117,9 @@ def is_overflow(error: BaseException) -> bool:
     if any(kind.__name__ == "ContextOverflowError" for kind in type(error).__mro__):  # LangChain's
         return True
     status = getattr(error, "status_code", None)
-    said = f"{getattr(error, 'code', '')} {error}"
-    return status == 413 or (status in (None, 400) and bool(_TOO_LONG.search(said)))
+    return status == 413 or (status in (None, 400) and bool(_TOO_LONG.search(_said(error))))
+
+
+def _said(error: BaseException) -> str:
+    """An SDK leaves a body that it does not expect, such as Gemini's list, out of its message."""
+    return f"{getattr(error, 'code', '')} {error} {getattr(error, 'body', '')}"

@@ -49,6 +49,7 @@ class SessionState:
     rules: tuple[str | None, tuple[str, ...]] | None = None  # a scope, and the playbook entries sent for it
     held: bool = False  # it was compacted by choice, so its edits stay although all would fit
     ceiling: tuple[str | None, int] | None = None  # a model, and the size that it was last held to
+    ceiling_untried: bool = False  # it was set on that turn, before the call
     notes_copy: tuple[tuple[str, str], ...] = ()  # the model's notes as it showed them, by title
     archive: Archive | None = None  # for `commit`; `load` need not bring it back
 

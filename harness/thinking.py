@@ -6,11 +6,9 @@ open tool loop to begin with it.
 
 from collections.abc import Sequence
 
-from turnbudget.harness.client_request import ClientRequest
 from turnbudget.harness.edits import EditLog
 from turnbudget.harness.items import Item
 from turnbudget.harness.messages import read_message
-from turnbudget.harness.models import may_bind_thinking
 from turnbudget.harness.request import Request
 from turnbudget.harness.rewriting import without_thinking
 from turnbudget.harness.slots import Slot
@@ -19,26 +17,10 @@ from turnbudget.harness.store import SessionState
 NO_THINKING = "[reasoning omitted]"
 
 
-def model_of(request: Request) -> str:
-    """The model's name as the call gives it, or else as the counter or the last LangChain reply does."""
-    if name := request.given.model or request.counter.model:
-        return str(name)
-    for item in reversed(request.transcript.items):
-        if item.role == "assistant":
-            about = getattr(request.given.messages[item.position[0]], "response_metadata", {})
-            return str(about.get("model_name") or "")
-    return ""
-
-
-def keeps_thinking(request: Request) -> bool:
-    manual = isinstance(request.given, ClientRequest) and request.given.manual_thinking
-    return manual or request.settings.keep_thinking or not may_bind_thinking(model_of(request))
-
-
 def with_unbroken_loop(request: Request, present: Sequence[Item]) -> Sequence[Item]:
     """A note within the open tool loop would begin a turn without thinking, so it goes before the loop."""
     opener = request.opener
-    if opener is None or not keeps_thinking(request):
+    if opener is None or not request.keeps_thinking:
         return present
     return sorted(present, key=lambda item: item.kind != "note" and item.position >= opener.position)
 
@@ -47,7 +29,7 @@ def drop_unbound_thinking(
     request: Request, log: EditLog, slots: list[Slot], state: SessionState, unchanged: int
 ) -> frozenset[str]:
     """Removes thinking that was signed behind another prefix than the one it would now follow."""
-    if not any(slot.message.thinking for slot in slots) or keeps_thinking(request):
+    if not any(slot.message.thinking for slot in slots) or request.keeps_thinking:
         return frozenset()
     if state.edited:  # new replies were written behind the last request, so they hold if it does
         known = max(0, unchanged - 1)

@@ -31,11 +31,16 @@ class Tools(BasePolicy):
     def edits(self, view: View) -> Iterator[Edit]:
         head = itertools.takewhile(lambda item: item.kind in ("system", "tool"), view.given.values())
         catalogue = [item for item in head if item.kind == "tool"]
+        if not catalogue:
+            return
         size = sum(tool.tokens for tool in view.tools)
         free = view.room - sum(item.tokens for item in view.items if item.pinned or item is view.task)
-        allowance = self.allowance or (free + size) // 2
-        crowded = not view.fits and free < LEAST_FREE * (free + size)
-        too_many = size > allowance and (self.allowance is not None or crowded)
+        total = free + size
+        allowance = self.allowance or total
+        if allowance > (1 - LEAST_FREE) * total:
+            allowance = min(allowance, total // 2)
+        crowded = not view.fits and free < LEAST_FREE * total
+        too_many = size > allowance and (crowded or size > (self.allowance or size))
         if not too_many and len(view.tools) == len(catalogue):
             return
 
@@ -49,6 +54,8 @@ class Tools(BasePolicy):
         clear = matches[:CLEAR_MATCHES] if asked else []
         ranked = {tool.id: tool for tool in (*found, *clear[:1], *used, *matches, *rest) if tool not in fixed}
         left_out = set(misfits(ranked.values(), allowance - sum(tool.tokens for tool in fixed)))
+        if not fixed and left_out == ranked.keys():  # with none at all, the model could not even act
+            left_out.remove(next(iter(ranked)))
         # Any change to the tools voids the whole prompt cache, so it takes a good reason.
         if too_many or {tool.id for tool in found + clear + used} - left_out - shown:
             yield Restore([tool_id for tool_id in ranked if tool_id not in left_out | shown])

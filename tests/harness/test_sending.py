@@ -160,3 +160,40 @@ def test_compacting_now_lasts_although_everything_would_fit(chat):
 def test_a_failing_observer_costs_no_reply():
     with pytest.warns(UserWarning, match="on_turn failed: ZeroDivisionError"):
         assert builder(100, on_turn=lambda entry: 1 / 0).wrap(len)([("user", "Hi.")]) == 1
+
+
+def test_an_overflow_is_found_in_the_errors_body():
+    def refusal(sent, limit):
+        error = ValueError("Error code: 400")
+        error.body = [{"error": {"message": str(REFUSALS[2](sent, limit))}}]
+        return error
+
+    assert least_size(builder(1200).wrap(provider(600, refusal))(tool_loop(openai, 40))) <= 600
+
+
+def test_a_ceiling_that_never_helped_does_not_last():
+    entries, history = [], dialogue(openai, 9)
+    fitter = builder(5000, on_turn=entries.append)
+    with pytest.raises(ContextOverflowError):
+        fitter.wrap(provider(0, REFUSALS[3]), session="s")(history)
+    assert fitter.wrap(provider(5000), session="s")(history) == history
+
+
+def test_a_refusal_over_bytes_narrows_only_its_own_call():
+    fitter, history = builder(5000), tool_loop(openai, 20)
+    refusal = provider(800, lambda *_: ValueError("request_too_large"))
+    assert least_size(fitter.wrap(refusal, session="s")(history)) <= 800
+    history += openai.step("ok")
+    assert fitter.wrap(provider(5000), session="s")(history) == history
+
+
+@pytest.mark.parametrize("policy", ["auto", "protected(fill=0.5)", "mask"])
+def test_system_text_near_the_threshold_costs_neither_the_newest_result_nor_the_cache(chat, policy):
+    fitter, history = builder(4000, policy, compact_at=0.5), [chat.system(prose(1950)), chat.user("Go.")]
+    broken = 0
+    for turn in range(30):
+        history += chat.step(prose(50), tag=f"t{turn}")
+        built = fitter.build_sync(history, session="s")
+        assert built.messages[-1] is history[-1]
+        broken += built.ledger.prefix.broken
+    assert 0 < broken < 15

@@ -40,6 +40,19 @@ def test_on_overflow_the_relevant_tools_stay_in_their_order(chat):
     assert "tool:get_music" in next(c.ids for c in built.ledger.changes if c.fate == "omitted")
 
 
+def test_the_best_tool_stays_however_little_room_there_is(chat):
+    assert names(build([chat.user(f"Cancel my flight. {prose(140)}")], 210, "auto", tools=CATALOGUE)) == [
+        "cancel_flight"
+    ]
+
+
+def test_an_allowance_gives_way_to_the_task(chat):
+    built = build(
+        [chat.user(f"Cancel my flight. {prose(400)}")], 800, "auto(tool_allowance=600)", tools=CATALOGUE
+    )
+    assert "cancel_flight" in names(built)
+
+
 def test_pinned_chosen_and_used_tools_stay(chat):
     tools = [pin(CATALOGUE[0]), *CATALOGUE[1:]]
     messages = [chat.user("Cancel my flight."), *chat.step("ok", tool="share_music")]
