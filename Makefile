@@ -24,6 +24,6 @@ test-install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[local,dev]'
-	$(BIN)/pip install --quiet -c constraints.txt --no-deps litellm
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[local,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt --no-deps litellm
 	touch $@
