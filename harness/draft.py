@@ -32,6 +32,12 @@ class Draft:
     def fits(self) -> bool:
         return self.used <= self.room
 
+    @property
+    def free(self) -> int:
+        """The room that the pins and the task leave."""
+        task = self.request.task
+        return self.room - sum(item.tokens for item in self.movable if item.pinned or item is task)
+
     def after(self, edits: Sequence[Edit]) -> "Draft":
         if not edits:
             return self

@@ -44,8 +44,7 @@ async def fit(
     room = max(start.room - (1 - (threshold or 1)) * usable, LEAST_AIM * (threshold or 1) * usable)
     spare = start.room - int(min(room, ON_REQUEST * start.used) if compact else room)
     if spare > 0 and request.latest and 2 * request.latest.tokens <= start.room:
-        fixed = sum(item.tokens for item in start.movable if item.pinned or item is request.task)
-        spare = min(spare, start.room - fixed - 2 * request.latest.tokens)  # so the newest stays whole
+        spare = min(spare, start.free - 2 * request.latest.tokens)  # so the newest stays whole
     # Only the budget is binding: where what is required needs more than a lower aim, the aim gives way.
     for aim in (spare, spare // 2) if spare > 0 else ():
         with contextlib.suppress(BudgetExceeded):

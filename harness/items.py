@@ -14,7 +14,7 @@ Kind = Literal["system", "tool", "message", "step", "record", "note"]
 # Items sort by the index of the message that they stand at, then by these slots.
 NOTE_BEFORE, RECORD, MESSAGE, NOTE_AFTER = range(4)
 Position = tuple[int, int, int]
-_SPAN = re.compile(r"m(\d{1,9})(?:\.\.m(\d{1,9}))?")
+_SPAN = re.compile(r"m([0-9]{1,18})(?:\.\.m([0-9]{1,18}))?")
 
 
 @dataclass(frozen=True, slots=True)

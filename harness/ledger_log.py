@@ -6,7 +6,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from pydantic import ValidationError
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import GZIP, STANDARD_INPUT, binary_kind, name_of
+from turnbudget.harness.items import span_of
 from turnbudget.harness.ledger import FateChange, LedgerEntry
 
 LONGEST_LINE = 64_000_000  # with `ledger_text`, an entry can hold a whole conversation
@@ -30,7 +30,6 @@ POLL_SECONDS = 0.2
 _VERSION: int = LedgerEntry.model_fields["version"].default
 _HEAD = 512  # bytes that tell what kind of file it is
 _OPENING = '{"version":'
-_MESSAGES = re.compile(r"m([0-9]{1,18})(?:\.\.m([0-9]{1,18}))?")
 
 
 class LedgerWriter:
@@ -204,9 +203,8 @@ def expand(ids: Iterable[str]) -> Iterator[str]:
 
 
 def message_span(item_id: str) -> range:
-    """The indices of the messages that an id such as `m7` or `m3..m9` stands for. Any other id has none."""
-    found = _MESSAGES.fullmatch(item_id)
-    span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    """`span_of` for an id that was read from a file, and so may name a range too long to go through."""
+    span = span_of(item_id)
     if len(span) > LONGEST_RANGE:
         raise InvalidInput(f"the range {item_id} holds more than {LONGEST_RANGE:,} messages, the limit")
     return span

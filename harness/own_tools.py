@@ -55,7 +55,8 @@ class OwnTools:
     def _recalled(self, archive: Archive, handle: str, query: str, page: int) -> str:
         passages = list(_passages(archive.items))
         if handle:
-            found = [text for source, text in passages if _names(handle, source)]
+            asked = _span_asked(handle)
+            found = [text for source, text in passages if _names(handle, asked, source)]
         else:
             scores = bm25(query, [text for _, text in passages])
             best = sorted(zip(scores, passages, strict=True), key=lambda pair: -pair[0])[:MATCHES]
@@ -88,9 +89,8 @@ class OwnTools:
 
 def archive_of(draft: Draft) -> Archive:
     request = draft.request
-    held = sum(item.tokens for item in draft.movable if item.pinned or item is request.task)
     room = request.settings.budget - request.settings.reserve
-    return Archive(tuple(request.items.values()), max(1, (draft.room - held) // 3), room)
+    return Archive(tuple(request.items.values()), max(1, draft.free // 3), room)
 
 
 def _passages(items: Sequence[Item]) -> Iterator[tuple[str, str]]:
@@ -117,13 +117,13 @@ def _reply_id(step: Item) -> str:
     return span_id(step.position[0], span_of(result).start - 1) if result else step.id
 
 
-def _names(handle: str, source: str) -> bool:
-    if (asked := span_of(_tidied(handle))) and (held := span_of(source)):
+def _names(handle: str, asked: range, source: str) -> bool:
+    if asked and (held := span_of(source)):
         return asked.start < held.stop and held.start < asked.stop
     return source in (handle, f"record:{handle}")
 
 
-def _tidied(handle: str) -> str:
+def _span_asked(handle: str) -> range:
     """Models also write M5, [m5] and m4-6."""
-    found = re.fullmatch(r"\[?m(\d+)(?: ?(?:\.\.|-|–) ?m?(\d+))?\]?", handle, re.IGNORECASE)
-    return f"m{found[1]}..m{found[2] or found[1]}" if found else handle
+    found = re.fullmatch(r"\[?m(\d{1,9})(?: ?(?:\.\.|-|–) ?m?(\d{1,9}))?\]?", handle, re.IGNORECASE)
+    return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)

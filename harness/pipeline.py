@@ -202,12 +202,7 @@ class Pipeline:
         entry.turn = entry.turn or int(entry.session is None)
         self.write(entry)
         if self.playbook is not None and entry.rules and sent:
-            try:
-                self.playbook._record_use(entry)
-            except StoreUnavailable as outage:
-                warnings.warn(
-                    f"a turn's rules are in the ledger but not in the store: {outage}", stacklevel=1
-                )
+            self.playbook._record_use(entry)
 
 
 def _key(entry: LedgerEntry) -> SessionKey | None:

@@ -206,7 +206,7 @@ class Request:
             yield Item("notes", "note", (part,), tokens, digest_of(text), position)
 
     def _tools(self) -> Iterator[Item]:
-        tools, names = self.given.tools or (), _Names("tool")
+        tools, names = self.given.tools or (), UniqueNames("tool")
         replies = () if self.given.reply_schema is None else (self.given.reply_schema,)
         for index, tool in enumerate((*tools, *replies)):
             schema = _schema(tool, index)
@@ -225,7 +225,7 @@ class Request:
             yield Item(item_id, "tool", parts, tokens, digest_of(text), (-1, MESSAGE, index), pinned)
 
     def _records(self) -> Iterator[Item]:
-        names, at = _Names("record"), self.records_at
+        names, at = UniqueNames("record"), self.records_at
         for index, record in enumerate(read_records(self.given.records or ())):
             item_id = names.unique(record.id)
             self.records[item_id] = record
@@ -245,7 +245,7 @@ def _chosen_name(choice: Any) -> Any:
     return choice
 
 
-class _Names:
+class UniqueNames:
     """Chunks of one document share its id, so repeats are numbered."""
 
     def __init__(self, kind: str) -> None:

@@ -37,7 +37,7 @@ class RuleSource(Protocol):
     def _choose(self, query: RuleQuery) -> RuleChoice: ...
 
     def _record_use(self, entry: LedgerEntry) -> None:
-        """The rules in `entry.rules` went to a model on that turn."""
+        """The rules in `entry.rules` went to a model on that turn. An outage is only a warning."""
 
     def _forget(self, key: SessionKey) -> None:
         """The session is deleted."""

@@ -1,6 +1,5 @@
 """One build, for reading in a terminal."""
 
-import collections
 import itertools
 import textwrap
 from collections.abc import Iterator
@@ -11,18 +10,19 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from turnbudget.cli.display import COLOURS, one_line
 from turnbudget.harness.counter import Counter
 from turnbudget.harness.ledger import LedgerEntry, Outcome
 from turnbudget.harness.ledger_log import rebuild_turn
 from turnbudget.harness.messages import Message, read_message, read_system
 from turnbudget.harness.records import Record
+from turnbudget.harness.request import UniqueNames
 from turnbudget.harness.terminal import printable
 from turnbudget.harness.transcript_file import Recording
 from turnbudget.harness.turn import Built
 from turnbudget.policies.text import clipped
 
 LONG_RUN = 6  # more neighbours with one fate than this are shown by their ends
-COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
 _COUNTER = Counter("chars", len)
 
 
@@ -40,24 +40,17 @@ def show_build(given: Recording, built: Built, console: Console) -> None:
     console.print(_line_items(entry))
     kind = "exact" if entry.exact else "estimated"
     console.print(
-        _text(f"{entry.tokens:,} of {entry.budget:,} by {entry.counter} ({kind}), policy {entry.policy}")
+        one_line(f"{entry.tokens:,} of {entry.budget:,} by {entry.counter} ({kind}), policy {entry.policy}")
     )
     missing = f": {', '.join(entry.missing_required)}" if entry.missing_required else ""
     style = "bold red" if entry.outcome is Outcome.OBLIGATION_LOST else "bold"
-    console.print(_text(f"Outcome: {entry.outcome.replace('_', ' ')}{missing}", style))
+    console.print(one_line(f"Outcome: {entry.outcome.replace('_', ' ')}{missing}", style))
 
 
 def records_by_id(given: Recording) -> dict[str, Record]:
     """Under the builder's ids, which number the chunks of one document."""
-    found, uses = {}, collections.Counter[str]()
-    for record in given.records or ():
-        name = record.id
-        while uses[name]:
-            uses[name] += 1
-            name = f"{name}#{uses[name]}"
-        uses[name] += 1
-        found[f"record:{name}"] = record
-    return found
+    names = UniqueNames("record")
+    return {names.unique(record.id): record for record in given.records or ()}
 
 
 def _fates(given: Recording, entry: LedgerEntry) -> Table:
@@ -77,13 +70,13 @@ def _fates(given: Recording, entry: LedgerEntry) -> Table:
     ordered = sorted(fates, key=lambda i: place.get(i, len(place) if i.startswith("note:") else -1))
     for (change, _), run in itertools.groupby(ordered, lambda i: (fates[i], ":" in i and i.split(":")[0])):
         ids = list(run)
-        fate, reason = _text(change.fate, COLOURS[change.fate]), _text(change.reason)
+        fate, reason = one_line(change.fate, COLOURS[change.fate]), one_line(change.reason)
         for item_id in ids if len(ids) <= LONG_RUN else [ids[0], None, ids[-1]]:
             if item_id is None:
                 table.add_row(f"{len(ids) - 2} more", fate, reason, style="dim")
                 continue
             begins = starts.get(item_id) or (f"from {', '.join(change.sources)}" if change.sources else "")
-            table.add_row(_text(item_id), fate, reason, _text(clipped(begins, 200)))
+            table.add_row(one_line(item_id), fate, reason, one_line(clipped(begins, 200)))
     return table
 
 
@@ -107,7 +100,3 @@ def _lines(message: Message) -> Iterator[str]:
     yield from (f"-> {call.name} {call.arguments}" for call in message.calls)
     if message.media or message.hidden:
         yield "(and blocks that are not text; --json shows them)"
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text).replace("\n", "\\n"), style)

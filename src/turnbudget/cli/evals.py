@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from turnbudget.cli.display import progress_on
 from turnbudget.cli.replay import replay
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.terminal import printable
@@ -40,7 +41,6 @@ def run(
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts in a batch; 1 times each alone.")] = 8,
 ) -> None:
     """Answer every task under every setting, print the scores and write a report."""
-    from rich.progress import MofNCompleteColumn, Progress
 
     from turnbudget.evals.protocol import Protocol, default_protocol
     from turnbudget.evals.report import Schedule, check_destination, fresh_path
@@ -64,8 +64,7 @@ def run(
     log = Console(stderr=True, soft_wrap=True)
     trials = len(task_set.tasks) * len(plan.settings) * repetitions
     log.print(Text(printable(f"Running {trials:,} trials on {model_folder or plan.model_id}")))
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as progress:
+    with progress_on(log) as progress:
         bar = progress.add_task("Answering", total=trials)
         report = asyncio.run(
             evaluate(

@@ -17,6 +17,7 @@ from turnbudget.cli.conversation import (
     Which,
     amended,
 )
+from turnbudget.cli.display import progress_on
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import name_of
@@ -44,7 +45,6 @@ def explore(
     pins: Pins = None,
 ) -> None:
     """Write a page that shows what each policy and budget would send, and what would be lost."""
-    from rich.progress import MofNCompleteColumn, Progress
 
     from turnbudget.evals.schema import fixture
     from turnbudget.pages import page
@@ -66,8 +66,7 @@ def explore(
     title = "Sample conversation" if file is None else "Standard input" if str(file) == "-" else file.name
 
     log = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as progress:
+    with progress_on(log) as progress:
         bar = progress.add_task("Building", total=None)
         try:
             written = Explorer(given, source).page(

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from turnbudget.cli.display import COLOURS, one_line
 from turnbudget.harness.ledger import FateChange
 from turnbudget.harness.terminal import printable
 from turnbudget.pages.ledger.items import Life
@@ -18,18 +19,17 @@ from turnbudget.pages.ledger.rows import Row, name_of
 from turnbudget.pages.page import counted, percent
 
 LISTED = 8
-COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
 
 
 def show_summary(report: dict[str, Any], console: Console) -> None:
     said, sizes, spend = sentences(report), report["sizes"], report["spend"]
-    console.print(_text(said["span"] or "The ledger holds no entry yet.", "bold"))
+    console.print(one_line(said["span"] or "The ledger holds no entry yet.", "bold"))
     if not said["span"]:
         return
     if report["policies"]:
-        console.print(_text(f"Policy: {_listed(list(report['policies']))}"))
+        console.print(one_line(f"Policy: {_listed(list(report['policies']))}"))
     for note in report["notes"]:
-        console.print(_text(note, "yellow"))
+        console.print(one_line(note, "yellow"))
     if requests := sizes["requests"]:
         unit, kind = sizes["unit"], "exact" if sizes["exact"] == requests else "estimated"
         lines = {name: (line["untrimmed"], line["sent"]) for name, line in sizes["lines"].items()}
@@ -54,18 +54,20 @@ def show_summary(report: dict[str, Any], console: Console) -> None:
             f"Playbook: {len(used):,} of {counted(len(rules), 'rule')} sent. Turns: {_listed(used)}",
         )
     console.print()
-    console.print(_text("Worth acting on" if report["advice"] else "Nothing stands out.", "bold"))
+    console.print(one_line("Worth acting on" if report["advice"] else "Nothing stands out.", "bold"))
     for advice in report["advice"]:
-        console.print(_text(f"- {advice['title']}", "red" if advice["level"] == "problem" else "yellow"))
-        console.print(Padding(_text(advice["detail"]), (0, 0, 0, 2), expand=False))
+        console.print(one_line(f"- {advice['title']}", "red" if advice["level"] == "problem" else "yellow"))
+        console.print(Padding(one_line(advice["detail"]), (0, 0, 0, 2), expand=False))
 
 
 def show_turn(row: Row, fates: Sequence[FateChange], console: Console) -> None:
     entry, prefix, usage = row.entry, row.entry.prefix, row.entry.usage
-    console.print(_text(f"Turn {row.turn} in {name_of(row.key)}, {entry.time:%Y-%m-%d %H:%M:%S %Z}", "bold"))
+    console.print(
+        one_line(f"Turn {row.turn} in {name_of(row.key)}, {entry.time:%Y-%m-%d %H:%M:%S %Z}", "bold")
+    )
     outcome = ", ".join(filter(None, [entry.outcome.replace("_", " "), entry.error]))
     missing = f"; missing {', '.join(entry.missing_required)}" if entry.missing_required else ""
-    console.print(_text(f"Outcome: {outcome}{missing}", "bold red" if row.problem else ""))
+    console.print(one_line(f"Outcome: {outcome}{missing}", "bold red" if row.problem else ""))
     model = f", model {entry.model}" if entry.model else ""
     counter = entry.counter or "none"
     _say(console, f"Policy {entry.policy}, budget {entry.budget:,} {row.unit}, counter {counter}{model}")
@@ -107,16 +109,16 @@ def show_turn(row: Row, fates: Sequence[FateChange], console: Console) -> None:
         ("Items", fates),
     ):
         if changes:
-            rows = [(_listed(c.ids), _text(c.fate, COLOURS.get(c.fate, "")), _reason(c)) for c in changes]
+            rows = [(_listed(c.ids), one_line(c.fate, COLOURS.get(c.fate, "")), _reason(c)) for c in changes]
             _table(console, (heading, "Fate", "Reason"), rows)
 
 
 def show_item(answer: str, life: Life, console: Console) -> None:
-    console.print(_text(answer, "bold"), soft_wrap=True)
+    console.print(one_line(answer, "bold"), soft_wrap=True)
     if life.text:
         console.out(textwrap.indent(printable(life.text), "  "), style="dim", highlight=False)
     rows: list[Sequence[Any]] = [
-        (str(e.turn), f"{e.time:%Y-%m-%d %H:%M:%S}", _text(e.fate, COLOURS.get(e.fate, "")), e.reason)
+        (str(e.turn), f"{e.time:%Y-%m-%d %H:%M:%S}", one_line(e.fate, COLOURS.get(e.fate, "")), e.reason)
         for e in life.events
     ]
     rows[1:1] = [("", "", "", f"{counted(life.skipped, 'change')} left out")] if life.skipped else []
@@ -137,7 +139,7 @@ def line(row: Row) -> Text:
     parts += [f"retry {entry.retry}"] if entry.retry else []
     parts += [" ".join([row.problem, *entry.missing_required])] if row.problem else []
     style = "red" if row.problem else "yellow" if row.rewrite else ""
-    return _text("  ".join(parts), style)
+    return one_line("  ".join(parts), style)
 
 
 def _heading(row: Row) -> str:
@@ -154,7 +156,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _say(console: Console, *lines: str) -> None:
     for words in filter(None, lines):
-        console.print(_text(words), soft_wrap=True)
+        console.print(one_line(words), soft_wrap=True)
 
 
 def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -163,11 +165,7 @@ def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[An
         table.add_column(heading, justify="right" if isinstance(sample, int) else "left", overflow="fold")
     for row in rows:
         cells = (f"{cell:,}" if isinstance(cell, int) else cell for cell in row)
-        table.add_row(*(cell if isinstance(cell, Text) else _text(cell) for cell in cells))
+        table.add_row(*(cell if isinstance(cell, Text) else one_line(cell) for cell in cells))
     console.print()
     console.print(table)
     console.print()
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text).replace("\n", "\\n"), style)  # or a name could pass for a line of ours

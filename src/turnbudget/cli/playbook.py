@@ -23,10 +23,11 @@ from turnbudget.cli.playbook_options import (
     open_storage,
     read_day,
 )
-from turnbudget.cli.playbook_text import counted, say, show_entries, show_plan, show_proposals
+from turnbudget.cli.playbook_text import say, show_entries, show_plan, show_proposals
 from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.transcript_file import Format, read_recording
+from turnbudget.pages.page import counted
 from turnbudget.playbook import Playbook, curation, curator, proposals
 from turnbudget.playbook.contents import Contents, editing, read_contents
 from turnbudget.playbook.entry import Entry

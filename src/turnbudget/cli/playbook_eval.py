@@ -8,8 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from turnbudget.cli.playbook_text import counted, say
+from turnbudget.cli.playbook_text import say
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.pages.page import counted
 
 if TYPE_CHECKING:
     from turnbudget.evals.regimes import Report, Worth

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from turnbudget.harness.terminal import printable
+from turnbudget.pages.page import counted
 from turnbudget.playbook.curation import Plan
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.proposals import Proposal
@@ -13,10 +14,6 @@ _OF_NEW_RULES = {"rule", "scope", "source"}  # a plan adds none
 
 def say(text: str) -> None:
     print(printable(text))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _item(title: str, *details: str) -> None:

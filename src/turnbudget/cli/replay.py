@@ -9,6 +9,7 @@ import typer
 from rich.console import Console, Group
 from rich.text import Text
 
+from turnbudget.cli.display import progress_on
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import name_of
 from turnbudget.harness.terminal import printable
@@ -41,7 +42,6 @@ def replay(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Replay recorded runs under each policy: what fits, what the next call can see, and the cost."""
-    from rich.progress import MofNCompleteColumn, Progress
 
     from turnbudget.evals.replay.plot import check_destination, draw
     from turnbudget.evals.replay.run import replay_all
@@ -68,8 +68,7 @@ def replay(
     log = Console(stderr=True, soft_wrap=True)
     if transcripts is None:
         log.print("Replaying the bundled sample. Give a file to replay your own runs.")
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as progress:
+    with progress_on(log) as progress:
         plays = len(recordings) * len(settings.policies) * len(settings.limits)
         bar = progress.add_task("Replaying", total=plays)
         try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_ai import messages as ai
 
+from turnbudget.harness.models import is_claude
 from turnbudget.harness.native import PINNED
 
 Block = dict[str, Any]
@@ -129,7 +130,7 @@ def _block(part: Any, response: ai.ModelResponse) -> Block:
 
 def _is_bound(part: Any, response: ai.ModelResponse) -> bool:
     """Claude signs its thinking against the prefix. Others' reasoning must stay with its calls instead."""
-    claude = response.provider_name == "anthropic" or "claude" in (response.model_name or "").lower()
+    claude = response.provider_name == "anthropic" or is_claude(response.model_name)
     return claude and isinstance(part, ai.ThinkingPart) and bool(part.signature)
 
 

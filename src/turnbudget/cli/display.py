@@ -1,0 +1,24 @@
+"""What the commands show alike in a terminal."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from turnbudget.harness.terminal import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
+
+
+def one_line(text: str, style: str = "") -> Text:
+    return Text(printable(text).replace("\n", "\\n"), style)  # or a name could pass for a line of ours
+
+
+def progress_on(log: Console) -> "Progress":
+    from rich.progress import MofNCompleteColumn, Progress  # most commands need none
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=log, transient=True, disable=not log.is_terminal)
