@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
+# Many tests start a process, which would otherwise compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint test-install
 
 run: $(READY)
@@ -9,7 +12,7 @@ run: $(READY)
 	$(BIN)/turnbudget eval run
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check
