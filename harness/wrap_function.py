@@ -30,6 +30,9 @@ class _Signature:
         except (TypeError, ValueError):  # some builtins have none
             parameters = []
         self._ordered = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.takes_system = not parameters or any(
+            p.name == "system" or p.kind is p.VAR_KEYWORD for p in parameters
+        )
         self._defaults = {
             p.name: p.default
             for p in parameters
@@ -88,6 +91,11 @@ def wrap_function(
             if given.tools:
                 signature.write(listed, named, "tools", built.tools)
             if built.system:
+                if not signature.takes_system:
+                    raise InvalidInput(
+                        "the wrapped function needs a parameter `system`: in Anthropic's format, "
+                        "system text and the playbook's rules go beside the messages"
+                    )
                 signature.write(listed, named, "system", built.system)
             return bound.func(*listed, **named)
 

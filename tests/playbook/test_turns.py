@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import builder, roles, text_of, words
+from support import FORMATS, builder, roles, text_of, words
 from turnbudget import BudgetExceeded, InvalidInput, Playbook, StoreUnavailable, rebuild_turn
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.selection import packed, render
@@ -40,6 +40,14 @@ def test_the_rules_that_apply_join_the_system_text_and_the_ledger_names_the_rest
     fates = rebuild_turn([built.ledger], built.ledger)
     reasons = [fates[f"rule:{name}"].reason for name in ("blog", "bad", "meh")]
     assert reasons == ["out of scope", "no room: net harmful", "no room: outranked"]
+
+
+def test_a_function_that_has_no_place_for_the_rules_is_told_so(book):
+    book.write(rule("any"))
+    messages = [{"role": "user", "content": "Go."}, *FORMATS["anthropic"].step("done")]
+    with pytest.raises(InvalidInput, match="needs a parameter `system`"):
+        book.builder().wrap(lambda messages: "ok")(messages)
+    assert "Mind the any." in book.builder().wrap(lambda messages, system=None: system)(messages)
 
 
 @pytest.mark.parametrize(
