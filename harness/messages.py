@@ -1,6 +1,7 @@
 """Reads one message of any format into its parts."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,7 @@ ROLES = {
 }
 # A fragment is one of several items that make up a reply. A sequel finishes the reply before it.
 Link = Literal["", "fragment", "sequel"]
+_SORTED_JSON = json.JSONEncoder(sort_keys=True, default=repr)
 
 
 class Call(NamedTuple):
@@ -121,7 +123,7 @@ def _read(found: dict[str, Any], source: str, counter: Counter) -> Message:
         overhead=overhead,
         hidden=hidden,
         thinking=any(map(is_signed_thinking, blocks)),
-        digest=_digest(found),
+        digest=_digest({**found, "content": blocks_of(found.get("content"))}),
         fields=found,
         link="sequel" if hidden and role == "assistant" and answers_earlier_call(blocks) else "",
     )
@@ -140,7 +142,7 @@ def _read_item(found: dict[str, Any], source: str, counter: Counter) -> Message:
         tokens=message.tokens + media + hidden,
         media=message.media + media,
         hidden=hidden,
-        digest=digest_of(repr(found)),
+        digest=_digest(found),
         fields=found,
         link="fragment" if fragment else "",
     )
@@ -177,9 +179,22 @@ def _result(
 
 
 def _digest(found: dict[str, Any]) -> str:
-    """Cache markers move every turn and say nothing, so they do not make a message different."""
-    blocks = [{k: v for k, v in b.items() if k != "cache_control"} for b in blocks_of(found.get("content"))]
-    return digest_of(repr({**found, "content": blocks}))
+    """The same for a message that was stored and loaded, which may reorder its keys or add null fields.
+
+    Sessions in a store are tied to their histories by it, so a change here needs a migration.
+    """
+    said = _telling(found)
+    if isinstance(content := said.get("content"), list):
+        said["content"] = [_telling(block) if isinstance(block, dict) else block for block in content]
+    try:
+        return digest_of(_SORTED_JSON.encode(said))
+    except TypeError:  # keys that cannot be sorted, and that no JSON store would take
+        return digest_of(repr(said))
+
+
+def _telling(found: dict[str, Any]) -> dict[str, Any]:
+    """Cache markers move every turn and say nothing."""
+    return {key: value for key, value in found.items() if value is not None and key != "cache_control"}
 
 
 def is_pinned(message: Message) -> bool:

@@ -54,15 +54,27 @@ def test_a_playbook_opens_with_its_archive_and_its_proposals():
         assert kept in Path("playbook.yaml").read_text()
 
 
-def test_a_store_opens_with_its_session_and_its_journal():
+@pytest.fixture
+def url(samples):
     with closing(sqlite3.connect("state.db")) as database:
         database.executescript(Path("store.sql").read_text())
     Path("playbook.yaml").write_text("- {id: a, rule: Be brief.}")
-    playbook, url = Playbook("playbook.yaml"), f"sqlite:///{Path('state.db').absolute()}"
+    return f"sqlite:///{Path('state.db').absolute()}"
+
+
+def test_a_stored_session_still_knows_its_history(url):
+    """Under `full`, the history fits only if the stored edits still apply to it."""
+    fitter = builder(150, "full", store=url, playbook=Playbook("playbook.yaml"), notes=True)
+    entry = fitter.build_sync(json.loads(Path("history.json").read_text()), session="s", tenant="acme").ledger
+    assert (entry.turn, entry.changes, entry.prefix.broken) == (2, [], False)
+
+
+def test_a_store_opens_with_its_session_and_its_journal(url):
+    playbook = Playbook("playbook.yaml")
     fitter = builder(500, store=url, playbook=playbook, recall=True, notes=True)
     recall, notes = fitter.tools("s", "acme")
     assert recall.invoke({"handle": "m0"}) == "[m0 user] The order is 4417."
-    assert (notes.invoke({}), fitter.spent("s", "acme")) == ('"next": "ship"', Spend(turns=1, tokens=95))
+    assert (notes.invoke({}), fitter.spent("s", "acme")) == ('"next": "ship"', Spend(turns=1, tokens=81))
     assert open_store(url, None).load(SessionKey("acme", "s")).log.changes["m1"].fate == "folded"
     assert playbook.feedback("helped", session="s", tenant="acme") == []
     assert fitter.build_sync([("user", "Go on.")], session="s", tenant="acme").ledger.turn == 2

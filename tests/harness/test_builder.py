@@ -161,6 +161,42 @@ def test_a_changed_history_voids_only_the_edits_that_it_touches(chat):
     assert second[5] is messages[5]
 
 
+def reordered(value):
+    """As PostgreSQL's jsonb gives it back."""
+    if isinstance(value, dict):
+        return {key: reordered(value[key]) for key in sorted(value, key=lambda key: (len(key), key))}
+    return list(map(reordered, value)) if isinstance(value, list) else value
+
+
+def with_nulls(message):
+    """As an SDK's `model_dump()` writes it."""
+    content = message.get("content")
+    blocks = {"content": [{**b, "citations": None} for b in content]} if isinstance(content, list) else {}
+    return {**message, **blocks, "refusal": None}
+
+
+@pytest.mark.parametrize("stored", [reordered, with_nulls])
+@pytest.mark.parametrize("api", ["openai", "anthropic", "responses"])
+def test_a_history_that_was_stored_and_loaded_is_unchanged(api, stored, tmp_path):
+    messages = tool_loop(FORMATS.get(api, FORMATS["openai"]), 16)
+    if api == "responses":
+        for n in range(2, len(messages), 2):
+            call = {"type": "function_call", "call_id": f"c{n}", "name": "lookup", "arguments": "{}"}
+            result = {"type": "function_call_output", "call_id": f"c{n}", "output": prose(40)}
+            messages[n : n + 2] = call, result
+    first, second = (
+        builder(500, "auto", store=f"sqlite:///{tmp_path}/state.db").build_sync(history, session="s")
+        for history in (messages, list(map(stored, messages)))
+    )
+    assert first.ledger.changes and not second.ledger.changes
+    assert (second.ledger.prefix.broken, second.ledger.prefix.messages) == (False, len(first.messages))
+
+
+def test_a_message_may_carry_keys_that_cannot_be_sorted():
+    message = {"role": "user", "content": "Hi.", "metadata": {1: "a", "b": 2}}
+    assert build([message], 50).messages[0] is message
+
+
 def test_going_back_in_a_session_restores_the_latest_step(chat):
     fitter, messages = builder(200, "summary"), tool_loop(chat, 30)
     fitter.build_sync(messages, session="s")
