@@ -15,3 +15,8 @@ def setting(model: Any, kind: type[T], *names: str) -> T | None:
                 return value
         model = getattr(model, "bound", None) or getattr(model, "runnable", None)
     return None
+
+
+def model_name(model: Any) -> str:
+    """What the ledger calls the model of an auxiliary call."""
+    return setting(model, str, "model_name", "model", "model_id") or type(model).__name__

@@ -16,6 +16,7 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger import AuxiliaryCall, LedgerEntry, Outcome, Usage
 from turnbudget.harness.ledger_log import LedgerWriter
 from turnbudget.harness.messages import digest_of, read_message
+from turnbudget.harness.model_settings import model_name
 from turnbudget.harness.terminal import printable
 from turnbudget.harness.turn import reported_usage
 from turnbudget.playbook import curator, wording
@@ -111,9 +112,7 @@ async def propose(storage: Storage, run: Run, model: Any, ledger: LedgerWriter) 
 async def _ask(
     model: Any, role: str, brief: str, prompt: str, read: Callable[[str], list[Proposal]], entry: LedgerEntry
 ) -> list[Proposal]:
-    names = (getattr(model, key, None) for key in ("model_name", "model", "model_id"))
-    name = next((name for name in names if isinstance(name, str)), type(model).__name__)
-    call, started = AuxiliaryCall(purpose=f"playbook.{role}", model=name), time.perf_counter()
+    call, started = AuxiliaryCall(purpose=f"playbook.{role}", model=model_name(model)), time.perf_counter()
     entry.auxiliary.append(call)
     try:
         reply = await model.ainvoke([("system", brief), ("user", prompt)])

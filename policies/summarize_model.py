@@ -13,7 +13,7 @@ from turnbudget.harness.counters import counter_loader
 from turnbudget.harness.errors import InvalidInput, LimitReached, PolicyError
 from turnbudget.harness.huggingface import is_tokenizer
 from turnbudget.harness.ledger import AuxiliaryCall, Usage
-from turnbudget.harness.model_settings import setting
+from turnbudget.harness.model_settings import model_name, setting
 from turnbudget.harness.turn import reported_usage
 from turnbudget.harness.view import View
 
@@ -48,7 +48,7 @@ class Summarizer:
                 "pass policy=Summarize(model, window=8000), from turnbudget.policies"
             )
         self._model = model
-        self.name = setting(model, str, "model_name", "model", "model_id") or type(model).__name__
+        self.name = model_name(model)
         window = window or (setting(model, dict, "profile") or {}).get("max_input_tokens")
         if not window:
             raise InvalidInput(
