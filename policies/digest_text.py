@@ -108,10 +108,9 @@ def _rendered(node: Node) -> str:
     )
     if node.text.endswith((":", QUOTE)):  # a label, whose first field needs no comma
         inner = inner.removeprefix("," if node.text.endswith(":") else ", ")
-    if (
-        not inner and node.children and node.text.endswith(" returned:")
-    ):  # it must not read as an empty result
-        return node.text.removesuffix(" returned:") + " ran"
+    if not inner and node.children and node.text.endswith(":"):  # it must not read as empty
+        is_call = node.text.endswith(" returned:") and not node.text.startswith(QUOTE)
+        return node.text.removesuffix(" returned:") + " ran" if is_call else f"{node.text} […]"
     return node.text + inner
 
 
@@ -180,7 +179,7 @@ class _Outline:
             line.worth += REMARK * fresh
 
     def _action(self, call: Call, result: Part, fresh: float) -> None:
-        lines = lines_of(result.text)
+        lines = _without_echo(lines_of(result.text), call)
         ending = _ending(lines)
         title = f"\n{result.source} {described(call)} {'failed' if result.failed else 'returned'}:"
         title += QUOTE + ending if ending else ""
@@ -200,10 +199,13 @@ class _Outline:
         self, section: Node, lines: Sequence[Line], fresh: float, shown: str | None = None
     ) -> set[str]:
         found: set[str] = set()
-        for line in lines:
+        nodes: dict[int, Node] = {}
+        for place, line in enumerate(lines):
             if line.lead == shown and not line.fields:
                 continue
-            node = section.add(QUOTE + line.lead, values_in(line.lead), fresh * ERROR * is_error(line.lead))
+            heading = nodes.get(line.under[-1], section) if line.under else section
+            text, worth = QUOTE + " " * line.indent + line.lead, fresh * ERROR * is_error(line.lead)
+            node = nodes[place] = heading.add(text, values_in(line.lead), worth)
             found |= node.values
             for field in line.fields:
                 content = field.split("=", 1)[-1]
@@ -216,6 +218,14 @@ class _Outline:
                     detail = node.add(f", {field}", worth=fresh * (NAMED_DETAIL if named else DETAIL))
                     self._details += [(detail, fresh)] * (len(line.fields) <= SHORT_ROW)
         return found
+
+
+def _without_echo(lines: Sequence[Line], call: Call) -> Sequence[Line]:
+    """An object that was fetched by its id need not say that id again."""
+    if not lines or not lines[0].fields or _NESTED.match(lines[0].lead):
+        return lines
+    name = values_in(lines[0].lead.partition("=")[2])
+    return (lines[0]._replace(lead=""), *lines[1:]) if name and name <= values_in(described(call)) else lines
 
 
 def _ending(lines: Sequence[Line]) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache, cached
 
+from turnbudget.policies.headings import placed_lines
 from turnbudget.policies.text import parsed_json, sentences
 
 LINE = 160  # characters
@@ -28,6 +29,8 @@ class Line(NamedTuple):
 
     lead: str
     fields: tuple[str, ...] = ()
+    under: tuple[int, ...] = ()  # the places of the lines that head it, without which it would mislead
+    indent: int = 0
 
     @property
     def whole(self) -> str:
@@ -51,15 +54,21 @@ def _size(lines: tuple[Line, ...]) -> int:
 
 @cached(LRUCache(CACHED_CHARACTERS, _size), key=lambda text: text, lock=threading.Lock())
 def lines_of(text: str) -> tuple[Line, ...]:
-    document = parsed_json(text)
-    return tuple(_text_lines(text, "") if document is None else _json_lines(document, "", 0))
+    lines: list[Line] = []
+    if (document := parsed_json(text)) is None:
+        _add_text(lines, text, ())
+    else:
+        _add_json(lines, document, "", 0, ())
+    return tuple(lines)
 
 
-def _text_lines(text: str, label: str) -> Iterator[Line]:
-    for raw in text.splitlines():
-        line = " ".join(raw.split())
-        for sentence in sentences(line) if len(line) > LINE else [line] * bool(line):
-            yield from (Line(label + piece) for piece in _wrapped(sentence))
+def _add_text(lines: list[Line], text: str, under: tuple[int, ...]) -> None:
+    starts = []  # a long line becomes several
+    for line, headings, indent in placed_lines(text, values_in):
+        starts.append(len(lines))
+        above = (*under, *(starts[place] for place in headings))
+        for sentence in sentences(line) if len(line) > LINE else [line]:
+            lines += (Line(piece, (), above, indent) for piece in _wrapped(sentence))
 
 
 def _wrapped(text: str) -> Iterator[str]:
@@ -75,22 +84,28 @@ def _wrapped(text: str) -> Iterator[str]:
         yield text[start:]
 
 
-def _json_lines(node: Any, path: str, depth: int) -> Iterator[Line]:
+def _add_json(lines: list[Line], node: Any, path: str, depth: int, under: tuple[int, ...]) -> None:
     if isinstance(node, str) and not _is_scalar(node):
         inner = parsed_json(node) if depth < DEPTH else None
-        yield from _text_lines(node, "") if inner is None else _json_lines(inner, path, depth + 1)
+        if inner is None:
+            _add_text(lines, node, under)
+        else:
+            _add_json(lines, inner, path, depth + 1, under)
     elif depth >= DEPTH:
         return
     elif isinstance(node, list):
         if scalars := tuple(_shown(child) for child in node if _is_scalar(child)):
-            yield Line(f"{path or 'list'}:", scalars)
+            lines.append(Line(f"{path or 'list'}:", scalars, under))
         for child in node:
-            yield from () if _is_scalar(child) else _json_lines(child, path, depth + 1)
+            if not _is_scalar(child):
+                _add_json(lines, child, path, depth + 1, under)
     elif isinstance(node, dict):
-        yield from _object_lines(node, path, depth)
+        _add_object(lines, node, path, depth, under)
 
 
-def _object_lines(node: dict[str, Any], path: str, depth: int) -> Iterator[Line]:
+def _add_object(
+    lines: list[Line], node: dict[str, Any], path: str, depth: int, under: tuple[int, ...]
+) -> None:
     fields = {key: child for key, child in node.items() if _is_scalar(child)}
     nested = {key: child for key, child in node.items() if key not in fields}
     for key, child in list(nested.items()) if fields else ():
@@ -99,10 +114,13 @@ def _object_lines(node: dict[str, Any], path: str, depth: int) -> Iterator[Line]
     if fields:
         name = naming_key(fields)
         lead = [f"{path}:"] * bool(path) + ([f"{_shown(name)}={_shown(fields.pop(name))}"] if name else [])
-        yield Line(" ".join(lead), tuple(f"{_shown(key)}={_shown(value)}" for key, value in fields.items()))
+        shown = tuple(f"{_shown(key)}={_shown(value)}" for key, value in fields.items())
+        lines.append(Line(" ".join(lead), shown, under))
+        if depth and name:  # one of many, perhaps, whose own rows must not pass for another's
+            under = (*under, len(lines) - 1)
     for key, child in nested.items():
         repeated = isinstance(child, dict) and key in child.values()  # a table keyed by each row's own id
-        yield from _json_lines(child, path if repeated else f"{path}.{_shown(key)}".lstrip("."), depth + 1)
+        _add_json(lines, child, path if repeated else f"{path}.{_shown(key)}".lstrip("."), depth + 1, under)
 
 
 def naming_key(row: dict[str, Any]) -> str | None:

@@ -23,6 +23,10 @@ _QUESTION = re.compile(
     r"[?？؟]|^\W*(?:what|which|who|when|where|why|how|remind|recall|repeat|(?:tell|give|show) me)\b",
     re.IGNORECASE,
 )
+_REFERENCE = any_of(r"""
+    earlier previously
+    (?:i|we|you)(?:['’]ve|_have)?_(?:gave|given|told|said|mentioned|discussed|agreed|found|saw)
+""")
 
 
 class Force(IntEnum):
@@ -67,6 +71,10 @@ def _force(passage: str) -> Force:
 
 def asks(text: str) -> bool:
     return bool(_QUESTION.search(text))
+
+
+def refers_back(text: str) -> bool:
+    return bool(_REFERENCE.search(text))
 
 
 def forbids(text: str) -> bool:

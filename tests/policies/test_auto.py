@@ -244,6 +244,11 @@ def gardening(question, said="My sister keeps bees in the orchard behind the old
     return [*messages[:-1], openai.user(question)]
 
 
+def test_a_request_that_points_back_brings_the_passage_too():
+    messages = gardening("Write a poem on the bees that you mentioned.")
+    assert "orchard" in text_of(*build(messages, 400, "auto").messages)
+
+
 def test_recall_works_in_a_script_without_spaces():
     messages = gardening("妹妹在哪里养蜜蜂？", "妹妹在果园里养蜜蜂。")
     assert "果园" in text_of(*build(messages, 400, "auto").messages)

@@ -1,0 +1,44 @@
+"""Finds the lines that head others in plain text: a folder in a listing, a key in YAML, a class, a banner."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+DEEPEST = 6
+# A heading holds until a line of its own rank or a lower one. An indented block's rank is its indentation.
+BANNER, LABEL = -2, -1
+
+_BANNER = re.compile(r"==> .+ <==$|diff --git |commit [0-9a-f]{7}|\[[\w .:-]+\]$|[=_-]{3,} .+ [=_-]{3,}$")
+
+
+class Placed(NamedTuple):
+    text: str
+    under: tuple[int, ...]  # the places of its headings, outermost first
+    indent: int  # how many of those it is indented below
+
+
+def placed_lines(text: str, names_something: Callable[[str], object]) -> Iterator[Placed]:
+    """The lines that are not blank, with their spacing made even."""
+    raws = text.splitlines()
+    lines = [
+        (number, len(raw) - len(raw.lstrip()), line)
+        for number, raw in enumerate(raws)
+        if (line := " ".join(raw.split()))
+    ]
+    opened: list[tuple[int, int]] = []  # each heading's rank and place
+    for place, (number, indent, line) in enumerate(lines):
+        next_number, next_indent, _ = lines[min(place + 1, len(lines) - 1)]
+        rank, heads = indent, next_indent > indent and ":" in line
+        if not indent and _BANNER.match(line):
+            rank, heads = BANNER, True
+        elif not indent and not heads and line.endswith(":"):
+            # "Here is what I found:" tells nothing of the lines below it.
+            rank, heads = (
+                LABEL,
+                next_number == number + 1 and (line.count(" ") < 2 or bool(names_something(line))),
+            )
+        ends_paragraph = not indent and number and not raws[number - 1].strip()
+        opened = [(r, at) for r, at in opened if r < min(rank, LABEL if ends_paragraph else rank)]
+        yield Placed(line, tuple(at for _, at in opened), sum(r >= 0 for r, _ in opened))
+        if heads and len(opened) < DEEPEST:
+            opened.append((rank, place))

@@ -1,0 +1,81 @@
+"""A line that is taken out of a result must not seem to belong to another part of it."""
+
+import json
+import re
+
+import pytest
+
+from support import FORMATS, build, text_of
+
+openai = FORMATS["openai"]
+GROUPS = ["billing", "orders", "users", "search", "rates", "labels", "mail", "audit"]
+
+
+def sections(heading, line="{}", between="\n"):
+    def files(group):
+        return (line.format(f"{group.upper()}_{n}.py") for n in range(6))
+
+    return between.join("\n".join([heading.format(group), *files(group)]) for group in GROUPS)
+
+
+RESULTS = {
+    "ls -R": sections("{}:", between="\n\n"),
+    "yaml": sections("{}:", "  - {}"),
+    "yaml rows": sections("- name: {}", "  file: {}"),
+    "head": sections("==> {} <==", "\n{}"),
+    "ini": sections("[{}]", "file = {}"),
+    "code": sections("def {}():", "\n    run('{}')"),
+    "json": json.dumps(
+        [{"name": g, "files": [{"id": f"{g.upper()}_{n}.py"} for n in range(6)]} for g in GROUPS]
+    ),
+}
+RESULTS["text in json"] = json.dumps({"output": RESULTS["ls -R"]})
+
+
+def buried(result):
+    waiting = [m for n in range(12) for m in openai.step("all is well " * 60, tag=f"w{n}")]
+    return [openai.user("Look around."), *openai.step(result), *waiting]
+
+
+def owners(text):
+    """Each file that is shown, with the group that was last named above it."""
+    found, group = [], None
+    for name, file in re.findall(rf"\b({'|'.join(GROUPS)})\b|([A-Z]+)_\d\.py", text):
+        group = name or group
+        found += [(file.lower(), group)] if file else []
+    return found
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_a_line_in_the_digest_stands_under_its_own_heading(kind):
+    digest = text_of(build(buried(RESULTS[kind]), 750, "auto", counter="gpt-4o").messages[1])
+    shown = owners(digest)
+    assert len(shown) < 6 * len(GROUPS) and len(set(shown)) > 1
+    assert all(own == above for own, above in shown), digest
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_a_line_that_comes_back_brings_its_heading(kind):
+    messages = [*buried(f"{RESULTS[kind]}{' ' * 700}"), openai.user("Where is RATES_3.py?")]
+    recalled = text_of(build(messages, 1500, "auto", counter="gpt-4o").messages[-2])
+    assert recalled.startswith("<recalled>") and "RATES_3.py" in recalled
+    assert all(own == above for own, above in owners(recalled)), recalled
+
+
+def test_a_heading_without_its_lines_does_not_read_as_empty():
+    digest = text_of(build(buried(f"Done\n\n./old/logs:\n{'word ' * 30}"), 420, "auto").messages[1])
+    assert "| ./old/logs: […]" in digest
+
+
+def test_an_object_does_not_repeat_the_id_that_fetched_it():
+    result = json.dumps({"order_id": "ORD-17", "invoice": "INV-204"})
+    messages = buried("")
+    messages[1:3] = openai.step(result, arguments={"order_id": "ORD-17"})
+    assert 'lookup(order_id="ORD-17") returned:\n| invoice=INV-204\n' in text_of(
+        build(messages, 750, "auto").messages[1]
+    )
+
+
+def test_endless_nesting_is_digested():
+    stairs = "\n".join(f"{' ' * n}level_{n}:" for n in range(1500))
+    assert "level_1" in text_of(build(buried(stairs), 750, "auto").messages[1])
