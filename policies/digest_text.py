@@ -224,8 +224,9 @@ def _without_echo(lines: Sequence[Line], call: Call) -> Sequence[Line]:
     """An object that was fetched by its id need not say that id again."""
     if not lines or not lines[0].fields or _NESTED.match(lines[0].lead):
         return lines
-    name = values_in(lines[0].lead.partition("=")[2])
-    return (lines[0]._replace(lead=""), *lines[1:]) if name and name <= values_in(described(call)) else lines
+    name = lines[0].lead.partition("=")[2]
+    echoed = re.search(rf'="?{re.escape(name)}"?[,)]', described(call))
+    return (lines[0]._replace(lead=""), *lines[1:]) if echoed else lines
 
 
 def _ending(lines: Sequence[Line]) -> str:

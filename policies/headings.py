@@ -32,11 +32,8 @@ def placed_lines(text: str, names_something: Callable[[str], object]) -> Iterato
         if not indent and _BANNER.match(line):
             rank, heads = BANNER, True
         elif not indent and not heads and line.endswith(":"):
-            # "Here is what I found:" tells nothing of the lines below it.
-            rank, heads = (
-                LABEL,
-                next_number == number + 1 and (line.count(" ") < 2 or bool(names_something(line))),
-            )
+            telling = line.count(" ") < 2 or names_something(line)  # unlike "Here is what I found:"
+            rank, heads = LABEL, bool(telling) and next_number == number + 1
         ends_paragraph = not indent and number and not raws[number - 1].strip()
         opened = [(r, at) for r, at in opened if r < min(rank, LABEL if ends_paragraph else rank)]
         yield Placed(line, tuple(at for _, at in opened), sum(r >= 0 for r, _ in opened))

@@ -67,13 +67,15 @@ def test_a_heading_without_its_lines_does_not_read_as_empty():
     assert "| ./old/logs: […]" in digest
 
 
-def test_an_object_does_not_repeat_the_id_that_fetched_it():
-    result = json.dumps({"order_id": "ORD-17", "invoice": "INV-204"})
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("ORD-17", ""), ("ORD-1", "name=ORD-1, "), ("Refund of ORD-17", "name=Refund of ORD-17, ")],
+)
+def test_an_object_does_not_repeat_the_id_that_fetched_it(name, shown):
     messages = buried("")
-    messages[1:3] = openai.step(result, arguments={"order_id": "ORD-17"})
-    assert 'lookup(order_id="ORD-17") returned:\n| invoice=INV-204\n' in text_of(
-        build(messages, 750, "auto").messages[1]
-    )
+    messages[1:3] = openai.step(json.dumps({"name": name, "invoice": "INV-204"}), arguments={"id": "ORD-17"})
+    digest = text_of(build(messages, 750, "auto").messages[1])
+    assert f'lookup(id="ORD-17") returned:\n| {shown}invoice=INV-204\n' in digest
 
 
 def test_endless_nesting_is_digested():
