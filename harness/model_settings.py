@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+NAME_KEYS = ("model_name", "model", "model_id")
 
 
 def setting(model: Any, kind: type[T], *names: str) -> T | None:
@@ -19,4 +20,4 @@ def setting(model: Any, kind: type[T], *names: str) -> T | None:
 
 def model_name(model: Any) -> str:
     """What the ledger calls the model of an auxiliary call."""
-    return setting(model, str, "model_name", "model", "model_id") or type(model).__name__
+    return setting(model, str, *NAME_KEYS) or type(model).__name__

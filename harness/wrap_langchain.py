@@ -14,7 +14,7 @@ from pydantic import SkipValidation
 
 from turnbudget.harness import sending
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.model_settings import setting
+from turnbudget.harness.model_settings import NAME_KEYS, setting
 from turnbudget.harness.request import Given, take_options
 from turnbudget.harness.turn import Begin, Turn
 
@@ -140,7 +140,7 @@ def described(model: Any) -> dict[str, Any]:
             "with use_previous_response_id the provider holds the history, so it cannot be fitted"
         )
     window = (setting(model, dict, "profile") or {}).get("max_input_tokens")
-    return {"model": setting(model, str, "model_name", "model", "model_id"), "window": window}
+    return {"model": setting(model, str, *NAME_KEYS), "window": window}
 
 
 def _bound_arguments(model: Any) -> dict[str, Any]:

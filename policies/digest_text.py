@@ -179,9 +179,10 @@ class _Outline:
             line.worth += REMARK * fresh
 
     def _action(self, call: Call, result: Part, fresh: float) -> None:
-        lines = _without_echo(lines_of(result.text), call)
+        called = described(call)
+        lines = _without_echo(lines_of(result.text), called)
         ending = _ending(lines)
-        title = f"\n{result.source} {described(call)} {'failed' if result.failed else 'returned'}:"
+        title = f"\n{result.source} {called} {'failed' if result.failed else 'returned'}:"
         title += QUOTE + ending if ending else ""
         worth = ACTION * fresh * (2 if result.failed or is_error(ending) or _FAILURE.search(ending) else 1)
         section = self.root.add(title, values_in(re.sub(r"\\[nt]", " ", title)), worth)
@@ -220,12 +221,12 @@ class _Outline:
         return found
 
 
-def _without_echo(lines: Sequence[Line], call: Call) -> Sequence[Line]:
+def _without_echo(lines: Sequence[Line], called: str) -> Sequence[Line]:
     """An object that was fetched by its id need not say that id again."""
     if not lines or not lines[0].fields or _NESTED.match(lines[0].lead):
         return lines
     name = lines[0].lead.partition("=")[2]
-    echoed = re.search(rf'="?{re.escape(name)}"?[,)]', described(call))
+    echoed = re.search(rf'="?{re.escape(name)}"?[,)]', called)
     return (lines[0]._replace(lead=""), *lines[1:]) if echoed else lines
 
 
