@@ -94,7 +94,7 @@ class Auto(BasePolicy):
             return edits, None
         plan = rewrite_plan(foldable(cut, self.keep_task), self.fill, cut)
         handover = ModelHandover(plan, model, cut, as_last_sent)
-        return edits, None if cut.fits and not handover.is_worth_a_call() else handover
+        return edits, None if cut.fits and not handover.is_worth_a_call else handover
 
     def _summarizer(self, view: View) -> Summarizer:
         if not is_chat_model(self.model):

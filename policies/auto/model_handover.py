@@ -61,12 +61,13 @@ class ModelHandover:
             limit=limit,
             replaced=sum(item.tokens for item in plan.folded),
         )
+        self._take_stock()
 
     async def edits(self) -> list[Edit]:
         failure = self._model.failure(self._view)
         if self._plan.room < LEAST_ROOM:
             failure = "no room"
-        elif not failure and self.is_worth_a_call():
+        elif not failure and self.is_worth_a_call:
             try:
                 if isinstance(self._model, WrappedSummarizer):
                     await self._read_cached_prefix(self._model)
@@ -77,29 +78,31 @@ class ModelHandover:
                 failure = "window too small"
         return await in_thread(self._fold, failure)
 
-    def _unread(self) -> list[Item]:
-        return [item for item in self._plan.folded if self._summary.unread_in(item, self._view)]
+    def _take_stock(self) -> None:
+        """Works out what the summary so far leaves to be read. It may take a while."""
+        summary, view = self._summary, self._view
+        self._unread = [item for item in self._plan.folded if summary.unread_in(item, view)]
+        # An unread item that is older than the summary had stayed in the request.
+        self._newer = [item for item in self._unread if last_message(view.sources(item)) > summary.through]
+        self.is_worth_a_call = bool(self._unread) and not (summary.summary and self._summary_will_do())
 
-    def _newer(self) -> list[Item]:
-        """The unread items that come after the summary. An older one had stayed in the request."""
-        through = self._summary.through
-        return [item for item in self._unread() if last_message(self._view.sources(item)) > through]
-
-    def is_worth_a_call(self) -> bool:
-        """False if the summary so far will do, with the few messages after it left as they are."""
-        unread, newer, free = self._unread(), self._newer(), self._plan.free
-        if not (self._summary.summary and unread):
-            return bool(unread)
-        beside = free - self._view.count(self._summary.dated_text) - LEAST_ROOM
-        is_small = sum(item.tokens for item in unread) <= WORTH_A_CALL * free
-        can_stay = all(item.messages and item.id not in self._view.locked for item in newer)
-        return not (is_small and can_stay and sum(item.tokens for item in newer) <= max(0, beside))
+    def _summary_will_do(self) -> bool:
+        """Whether little is unread, and the messages after the summary can be left as they are."""
+        plan, newer, view = self._plan, self._newer, self._view
+        if sum(item.tokens for item in self._unread) > WORTH_A_CALL * plan.free:
+            return False
+        if not newer:
+            return True
+        beside = plan.free - view.count(self._summary.dated_text) - LEAST_ROOM
+        can_stay = all(item.messages and item.id not in view.locked for item in newer)
+        fits = can_stay and sum(item.tokens for item in newer) <= beside
+        return fits and plan.sparing(newer).room_with(self._summary, view) is not None
 
     async def _read_cached_prefix(self, model: WrappedSummarizer) -> None:
         """Asks behind the messages themselves, as the last request had them."""
         view, sent = self._view, self._as_last_sent.items
         fitting = {item.id for item in sent[: count_fitting(sent, _room_before_question(model, view))]}
-        newer = self._newer()
+        newer = self._newer
         read = [item for item in newer if item.id in fitting]
         is_little = sum(item.tokens for item in read) < LEAST_PREFIX * sum(item.tokens for item in newer)
         if not read or is_little or not self._summary.is_saved:  # an unsaved summary is in no request
@@ -111,18 +114,18 @@ class ModelHandover:
             prompt=lambda summary, chunk, words: handover_question(words),
         )
         shown = [item for item in sent if item.position <= end]
-        self._accept(await self._rolled(rolling, self._summary.summary, [], shown), read[-1])
+        await self._accept(await self._rolled(rolling, self._summary.summary, [], shown), read[-1])
 
     async def _read_passages(self) -> None:
         """Gives the model the messages that it has not read, as quoted lines."""
-        if not self.is_worth_a_call():
+        if not self.is_worth_a_call:
             return
-        unread = self._unread()
+        unread = self._unread
         summary, chunks = await in_thread(self._chunks, unread)
         for chunk, following in zip(chunks, [*chunks[1:], None], strict=True):
             summary = await self._rolled(self._rolling, summary, chunk, [])
             if last := _last_read(unread, following, self._view):
-                self._accept(summary, last)
+                await self._accept(summary, last)
 
     def _chunks(self, unread: Sequence[Item]) -> tuple[str, list[list[Passage]]]:
         view, model = self._view, self._model
@@ -166,14 +169,15 @@ class ModelHandover:
         self._withheld += withheld
         return summary
 
-    def _accept(self, summary: str, last_read: Item) -> None:
+    async def _accept(self, summary: str, last_read: Item) -> None:
         sources = self._view.sources(last_read)
         through = max(self._summary.through, last_message(sources))
         self._summary = SummaryNote(summary, self._summary.facts, through, is_saved=False)
         self._view._keep_unsaved_text(self._summary.dated_text)
+        await in_thread(self._take_stock)
 
     def _fold(self, failure: str | None) -> list[Edit]:
-        plan = self._plan if failure or self.is_worth_a_call() else self._plan.sparing(self._newer())
+        plan = self._plan if failure or self.is_worth_a_call else self._plan.sparing(self._newer)
         handover = plan.handover(self._summary, self._view)
         handover.fill()
         is_new = self._summary is not self._earlier

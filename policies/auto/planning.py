@@ -8,7 +8,10 @@ from turnbudget.harness.conversation.remains import excerpts_in
 from turnbudget.harness.request.view import View
 from turnbudget.policies._handover.handover import Handover
 from turnbudget.policies._shared.choosing import free_room, items_outside, protected_ids, wanted_ids
+from turnbudget.policies._shared.speakers import voices
 from turnbudget.policies._summaries.note import SummaryNote
+from turnbudget.policies._text.english import forbids
+from turnbudget.policies._text.splitting import statements
 from turnbudget.policies.auto.working_set import WORKING_SET, fetches_again
 
 CROWDING = 0.85  # a step that cannot be cut below this share of the room joins the digest
@@ -20,7 +23,8 @@ OF_THE_REST = 0.7
 OF_FOLDED = 0.57
 SMALLEST_DIGEST = 100  # tokens
 LARGEST_SUMMARY = 0.6  # of all the room that a handover could take
-BESIDE_A_SUMMARY = 0.45  # of its own room, a digest keeps this much however long the summary is
+# Of its own room, a digest keeps the first share however long the summary is, and more if a rule needs it.
+BESIDE_A_SUMMARY = (0.45, 0.7, 1)
 
 
 class Foldable(NamedTuple):
@@ -33,24 +37,57 @@ class Plan(NamedTuple):
     folded: list[Item]
     room: int  # for the handover, such that the request is filled as the policy's `fill` asks
     free: int  # the most that it could take
+    unspared: "Plan | None" = None  # the plan that this one was made from by `sparing`
 
     def sparing(self, items: Sequence[Item]) -> "Plan":
         """With these items left as they are."""
         ids, size = {item.id for item in items}, sum(item.tokens for item in items)
         room = min(max(self.room - size, self.room // 2), self.free - size)
-        return Plan([item for item in self.folded if item.id not in ids], room, self.free - size)
+        return Plan([item for item in self.folded if item.id not in ids], room, self.free - size, self)
 
     def handover(self, summary: SummaryNote, view: View) -> Handover:
         """A summary has been paid for, so the handover grows to hold it, as far as it can."""
-        size = view.count(summary.dated_text) if summary.summary else 0
-        least_digest = min(BESIDE_A_SUMMARY * self.room, (1 - LARGEST_SUMMARY) * self.free / 2)
-        if size and size + max(least_digest, SMALLEST_DIGEST / 2) <= self.free:
-            room = min(self.free, max(self.room, size + int(BESIDE_A_SUMMARY * self.room)))
-            handover = Handover(self.folded, room, view, summary=summary)
-        else:
-            handover = Handover(self.folded, self.room, view)
+        room = self.room_with(summary, view) if summary.summary else None
+        return self._started(self.room, None, view) if room is None else self._started(room, summary, view)
+
+    def room_with(self, summary: SummaryNote, view: View) -> int | None:
+        """None if the summary does not fit, or only in the place of a user's rule: it may reword that."""
+        size = view.count(summary.dated_text)
+        least_digest = min(BESIDE_A_SUMMARY[0] * self.room, (1 - LARGEST_SUMMARY) * self.free / 2)
+        if size + max(least_digest, SMALLEST_DIGEST / 2) > self.free:
+            return None
+        without_model = self.unspared or self
+        rules = without_model._shown(_users_rules(self.folded, view), without_model.room, None, view)
+        rooms = {min(self.free, max(self.room, size + int(share * self.room))) for share in BESIDE_A_SUMMARY}
+        return next(
+            (room for room in sorted(rooms) if self._shown(rules, room, summary, view) == rules), None
+        )
+
+    def _shown(self, sentences: set[str], room: int, summary: SummaryNote | None, view: View) -> set[str]:
+        """Those of the sentences that such a handover would quote."""
+        if not sentences:
+            return sentences
+        trial = self._started(room, summary, view)
+        trial.fill()
+        text = "\n".join(trial.texts())
+        return {sentence for sentence in sentences if sentence in text}
+
+    def _started(self, room: int, summary: SummaryNote | None, view: View) -> Handover:
+        handover = Handover(self.folded, room, view, summary=summary)
         handover.show_required_context()
         return handover
+
+
+def _users_rules(folded: Sequence[Item], view: View) -> set[str]:
+    sources = (source for item in folded for source in view.sources(item))
+    said = (
+        voice
+        for item in sources
+        for part in item.parts
+        if part.role == "user"
+        for voice in voices(item, part)
+    )
+    return {each for voice in said if not voice.injected for each in statements(voice.text) if forbids(each)}
 
 
 def foldable(view: View, keep_task: bool) -> Foldable:
@@ -98,5 +135,5 @@ def _newest_within(items: Sequence[Item], room: float, view: View) -> list[Item]
 
 def _for_this_question(view: View) -> list[Item]:
     """Records, and the passages that were brought back for a question that has just been asked."""
-    asked = view.question.position[0] if view.question and view.question is view.latest else None
-    return [i for i in view.items if i.kind == "record" or (i.kind == "note" and i.position[0] == asked)]
+    asked = view.question.position.at if view.question and view.question is view.latest else None
+    return [i for i in view.items if i.kind == "record" or (i.kind == "note" and i.position.at == asked)]

@@ -47,7 +47,7 @@ class Remind(BasePolicy):
         question = view.question
         if question is None or question is not view.latest or not _asks_or_refers_back(question.text):
             return
-        if any(item.kind == "note" and item.position[0] == question.position[0] for item in view.items):
+        if any(item.kind == "note" and item.position.at == question.position.at for item in view.items):
             return
         staying = protected_ids(view, self.keep_task) | {i.id for i in view.items if i.kind == "record"}
         history = [i for i in view.given.values() if i.kind in ("message", "step") and i.id not in staying]

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import itertools
 import json
 import re
 
@@ -105,6 +106,27 @@ def test_the_summary_opens_the_digest_of_a_valid_request(chat):
 def test_the_users_words_the_plan_and_a_value_that_the_summary_lacks_stand_beside_it():
     sent = text_of(*builder(900, Writer(GIST).auto()).build_sync(migration()).messages)
     assert all(text in sent for text in (GIST, RULE, "compare the row counts", "CL-4471"))
+
+
+@pytest.mark.parametrize(
+    ("budget", "length", "has_summary"), [(250, 60, False), (500, 125, True), (700, 315, True)]
+)
+def test_a_summary_never_takes_the_place_of_a_users_rule(budget, length, has_summary):
+    rules = [
+        RULE,
+        "Do not email any customer before the finance team has signed off on the totals.",
+        "You must keep the old cluster running until the end of the month, even if it is idle.",
+        "Only use the staging credentials for the copy, and never the ones from production.",
+    ]
+    history = migration(14)
+    history[3:5] = [message for rule in rules for message in (history[3], OPENAI.user(rule))]
+    gist = " ".join(["The task:", *map("".join, itertools.product("abcdefgh", repeat=3))][:length])
+    alone, builds = (played(builder(budget, policy), history) for policy in ("auto", Writer(gist).auto()))
+    for plain, built in zip(alone, builds, strict=True):
+        assert all(rule in text_of(*built.messages) for rule in rules if rule in text_of(*plain.messages))
+    assert any(rule in text_of(*builds[-1].messages) for rule in rules)
+    assert (gist in text_of(*builds[-1].messages)) == has_summary
+    assert any("no room for the summary" in reasons(built) for built in builds) != has_summary
 
 
 def test_values_without_a_source_are_withheld_and_counted():
