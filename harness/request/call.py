@@ -11,6 +11,16 @@ from turnbudget.harness.formats.replies import Answer
 from turnbudget.harness.ledger.labels import Labels, merged_labels
 from turnbudget.harness.stores.base import SessionKey, SessionState
 
+# What APIs and chat models call their limit on output.
+REPLY_LIMITS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "maxTokens",
+    "num_predict",
+)
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -23,6 +23,7 @@ _COUNTED: dict[str, tuple[type, ...]] = {
     "tool_choice": (str, Mapping),
     "model": (str,),
 }
+_SETTING = (str, list, tuple, Mapping, type)
 _LEFT_OUT = object()
 
 
@@ -37,6 +38,9 @@ class _Signature:
         self._ordered = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._names = {p.name for p in parameters}
         self._takes_any = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._absent = {
+            p.name: p.default for p in parameters if p.name in side_calls.FORCING and not p.default
+        }
         self._defaults = {
             p.name: p.default
             for p in parameters
@@ -65,9 +69,9 @@ class _Signature:
         kwargs[name] = value
 
     def leave_out(self, args: list[Any], kwargs: dict[str, Any], name: str) -> None:
-        """Passes None where the function names the parameter, since its default may be the value to avoid."""
+        """A named parameter gets its default if that means "not given", and otherwise None."""
         if name in self._names:
-            self.write(args, kwargs, name, None)
+            self.write(args, kwargs, name, self._absent.get(name))
         else:
             kwargs.pop(name, None)
 
@@ -128,9 +132,9 @@ def wrap_function(
                     signature.write(ordered, by_name, name, value)
             return bound.func(*ordered, **by_name)
 
-        for_text: dict[str, Any] = {
-            name: _LEFT_OUT for name in ("response_format", "tool_choice") if values.get(name)
-        }
+        # A function may have a `stop` of another kind, such as an event.
+        forcing = (name for name in side_calls.FORCING if isinstance(values.get(name), _SETTING))
+        for_text: dict[str, Any] = {name: _LEFT_OUT for name in forcing if values[name]}
         is_async = wrapper in (call_async, stream_async)
         channel = side_calls.channel(functools.partial(send, **for_text), values.get, is_async)
         return begin, replace(arguments, side_channel=channel), send

@@ -174,9 +174,7 @@ def described(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_plain_text(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the settings that would force a call, a schema or an early end on a side call's reply."""
-    forcing = ("tool_choice", "response_format", "stop")
-    return {name: value for name, value in settings.items() if name not in forcing}
+    return {name: value for name, value in settings.items() if name not in side_calls.FORCING}
 
 
 def reply_limit(model: Any, settings: Mapping[str, Any], name: str) -> object:

@@ -7,10 +7,11 @@ from typing import Any
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.replies import Answer, answer_in
-from turnbudget.harness.request.call import SideChannel, SideRequest
+from turnbudget.harness.request.call import REPLY_LIMITS, SideChannel, SideRequest
 from turnbudget.harness.runtime.threads import in_thread
 
-_REPLY_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxTokens", "num_predict")
+# The settings that would force a call, a schema or an early end on a side call's reply.
+FORCING = ("tool_choice", "response_format", "stop", "stop_sequences")
 
 
 def channel(
@@ -41,5 +42,5 @@ def channel(
             return answer_in([event async for event in reply])
         return reply if isinstance(reply, Answer) else answer_in([reply])
 
-    limits = (found for name in _REPLY_LIMITS if isinstance(found := limit(name), int) and found > 0)
+    limits = (found for name in REPLY_LIMITS if isinstance(found := limit(name), int) and found > 0)
     return SideChannel(send, next(limits, None))

@@ -16,6 +16,7 @@ from turnbudget.harness.formats.adapters.langchain import UNSEEN, apart_from_the
 from turnbudget.harness.formats.replies import Answer, answer_in
 from turnbudget.harness.ledger.auxiliary import record_usage, recorded_call
 from turnbudget.harness.ledger.entry import AuxiliaryCall
+from turnbudget.harness.request.call import REPLY_LIMITS
 from turnbudget.harness.request.view import View
 from turnbudget.harness.runtime.caching import cached_property
 from turnbudget.harness.runtime.threads import in_thread
@@ -91,7 +92,7 @@ class ChatSummarizer(Summarizer):
 
     def __init__(self, model: Any, window: int, timeout: float | None = None) -> None:
         self._model, self.name, self.window, self.timeout = model, model_name(model), window, timeout
-        output = setting(model, int, "max_tokens", "max_new_tokens", "max_output_tokens", "num_predict") or 0
+        output = setting(model, int, *REPLY_LIMITS) or 0
         self.longest_summary = window // 4
         self.usual_reply = min(self.longest_summary, output) if output > 0 else self.longest_summary
         # Many servers refuse a prompt unless the whole output limit fits behind it.

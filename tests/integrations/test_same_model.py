@@ -274,6 +274,19 @@ def test_a_wrapped_function_may_return_its_answer_in_any_shape(server, returning
     assert {call.error for call in entries[0].auxiliary} == {None}
 
 
+@pytest.mark.parametrize(("name", "stop"), [("chat", "stop"), ("messages", "stop_sequences")])
+def test_a_wrapped_functions_stop_sequences_do_not_end_the_summary(server, name, stop):
+    builder, _ = fitter()
+    play(server, 0, "The user said u0x1.")
+    client = APIS[name].client(server)
+    create = client.messages.create if name == "messages" else client.chat.completions.create
+    builder.wrap(create)(
+        model="m", messages=dialogue(FORMATS["openai"], 60)[1:], max_tokens=99, **{stop: ["."]}
+    )
+    *side_calls, own = server.requests
+    assert side_calls and not any(stop in body for body in side_calls) and own[stop] == ["."]
+
+
 @pytest.mark.asyncio
 async def test_a_plain_function_that_hands_on_a_coroutine_is_told_what_to_change(server):
     (builder, entries), client = fitter(), APIS["chat"].client(server, is_async=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.request.call import REPLY_LIMITS as REPLY_LIMITS
 from turnbudget.harness.request.call import CallArguments, Sendable, SideRequest
 
 Body = dict[str, Any]
-REPLY_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Fault(NamedTuple):

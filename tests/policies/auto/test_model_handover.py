@@ -170,6 +170,14 @@ def test_any_failure_gives_the_request_of_auto_without_a_model(reply, recorded):
     assert errors(built) == recorded and f"no new summary: {recorded[0]}" in reasons(built)
 
 
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_new_tokens"])
+def test_the_summary_is_asked_to_stay_within_the_models_limit_on_output(name):
+    writer = Writer(GIST)
+    setattr(writer.model, name, 60)
+    builder(900, writer.auto()).build_sync(migration())
+    assert writer.prompts[0].endswith("Summary in at most 30 words:")
+
+
 def test_a_window_that_is_too_small_is_on_the_record_too():
     built = builder(900, Writer(GIST).auto(window=150)).build_sync(migration())
     assert "no new summary: window too small" in reasons(built)
