@@ -13,7 +13,7 @@ from turnbudget.harness.ledger.labels import labels_if_valid, merged_labels
 from turnbudget.harness.request.call import CallArguments, Sendable, take_options
 from turnbudget.harness.turn.turn import Begin, Turn
 from turnbudget.harness.wrap import sending, side_calls
-from turnbudget.harness.wrap.streams import WatchedStream, is_stream
+from turnbudget.harness.wrap.streams import followed, is_stream
 
 # The arguments that bear on a request's size. A default of another type is a marker for "not given".
 _COUNTED: dict[str, tuple[type, ...]] = {
@@ -173,12 +173,8 @@ def _finish(turn: Turn, reply: Any) -> Any:
     """Closes the turn when the reply is complete: a plain function may hand on one that is not."""
     if inspect.isawaitable(reply):
         return _closed(turn, reply)
-    if inspect.isasyncgen(reply):
-        return _streamed_async(turn, reply)
-    if inspect.isgenerator(reply):
-        return _streamed(turn, reply)
     if is_stream(reply):
-        return WatchedStream(turn, reply)
+        return followed(turn, reply)
     with turn:
         turn.saw(reply)
     return reply
@@ -193,17 +189,3 @@ async def _closed(turn: Turn, reply: Awaitable[Any] | Any) -> Any:
             return _finish(turn, reply)
         turn.saw(reply)
     return reply
-
-
-def _streamed(turn: Turn, chunks: Iterator[Any]) -> Iterator[Any]:
-    with turn:
-        for chunk in chunks:
-            turn.saw(chunk)
-            yield chunk
-
-
-async def _streamed_async(turn: Turn, chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    async with turn:
-        async for chunk in chunks:
-            turn.saw(chunk)
-            yield chunk

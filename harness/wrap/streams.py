@@ -12,6 +12,31 @@ def is_stream(reply: object) -> bool:
     return isinstance(reply, Iterator | AsyncIterator)
 
 
+def followed(turn: Turn, stream: Any) -> Any:
+    """A stream of the same kind, which closes the turn however it ends."""
+
+    def chunks() -> Iterator[Any]:
+        if_never_read.detach()
+        with turn:
+            for chunk in stream:
+                turn.saw(chunk)
+                yield chunk
+
+    async def chunks_async() -> AsyncIterator[Any]:
+        if_never_read.detach()
+        async with turn:
+            async for chunk in stream:
+                turn.saw(chunk)
+                yield chunk
+
+    if not (inspect.isgenerator(stream) or inspect.isasyncgen(stream)):
+        return WatchedStream(turn, stream)
+    generator = chunks() if inspect.isgenerator(stream) else chunks_async()
+    # A generator that is dropped before its first chunk runs none of its code.
+    if_never_read = weakref.finalize(generator, turn.abandon, GeneratorExit())
+    return generator
+
+
 class WatchedStream:
     """Passes for the stream, and closes the turn when that ends, fails, is closed or is collected."""
 

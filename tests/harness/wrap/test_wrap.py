@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import queue
 from functools import partial
 
 import openai
@@ -184,6 +185,18 @@ async def test_errors_and_cancellation_pass_through_on_the_record(fitter, entrie
 
 TOOLS = [{"name": f"t{n}", "description": prose(30), "parameters": {"type": "object"}} for n in range(30)]
 SYSTEM = prose(60)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_generator_that_is_returned_and_never_read_has_its_entry(is_async):
+    async def chunks():
+        yield "Hi."
+
+    written = queue.Queue()
+    builder(200, on_turn=written.put).wrap(lambda messages: chunks() if is_async else (m for m in messages))(
+        DICTS
+    )
+    assert written.get(timeout=10).error == "GeneratorExit"
 
 
 def asked(messages, tools=None, system=None):
