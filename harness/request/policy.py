@@ -17,6 +17,7 @@ from turnbudget.harness.request.view import View
 from turnbudget.harness.runtime.threads import in_thread
 
 SAME = "same"  # as a policy's `model`: the model that is wrapped, or the one that a command was given
+CALLS_OUT = object()  # in `Annotated`, marks an option that takes a model or the user's own code
 
 
 class ModelNeeded(InvalidInput):
@@ -70,6 +71,14 @@ def label(policy: Policy) -> str:
         options |= policy.model_dump(exclude_defaults=True, exclude=models)
     listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
     return to_snake(type(policy).__name__) + (f"({listed})" if listed else "")
+
+
+def costs_nothing(policy: Policy) -> bool:
+    """Whether asking it again is sure to call no model, and no code of the user's."""
+    if not (isinstance(policy, BasePolicy) and type(policy).__module__.startswith("turnbudget.policies.")):
+        return False
+    fields = type(policy).model_fields
+    return all(getattr(policy, name) is None for name in fields if CALLS_OUT in fields[name].metadata)
 
 
 def resolve(given: str | Policy | Sequence[str | Policy], model: Any = SAME) -> list[Policy]:

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from turnbudget.harness.errors import BudgetExceeded, TurnBudgetError
-from turnbudget.harness.request.policy import Policy
+from turnbudget.harness.request.policy import costs_nothing
 from turnbudget.harness.runtime.threads import in_thread
 from turnbudget.harness.turn.facts import Facts
 from turnbudget.harness.turn.fitting import first_draft, fit
@@ -16,13 +16,12 @@ from turnbudget.harness.turn.reading import read_request
 from turnbudget.harness.turn.setup import Setup
 
 LARGEST_REQUEST = 500_000  # untrimmed; one that is larger is refused at once, without a search
-HELPERS = ("model", "ranker", "judge")  # the options through which a built-in policy calls out
 RAISES = 8  # how often the budget is raised in search of any that fits
 
 
 async def least_budget(setup: Setup, facts: Facts, refusal: BudgetExceeded) -> int | None:
     """A budget that fits where one less does not, narrowed as the refusal's own. None if it is not known."""
-    if not (facts.read and all(map(_costs_nothing, setup.policies))):
+    if not (facts.read and all(map(costs_nothing, setup.policies))):
         return None
     if facts.ceiling or sum(facts.read.tokens.values()) > LARGEST_REQUEST:  # no budget lifts a ceiling
         return None
@@ -30,12 +29,6 @@ async def least_budget(setup: Setup, facts: Facts, refusal: BudgetExceeded) -> i
         return await _search(setup, facts, math.ceil(sum(refusal.needs.values()) * facts.calibration))
     except TurnBudgetError:  # what would go wrong at another budget must not hide this refusal
         return None
-
-
-def _costs_nothing(policy: Policy) -> bool:
-    """Whether asking it again is sure to call no model, and no code of the user's."""
-    is_built_in = type(policy).__module__.startswith("turnbudget.policies.")
-    return is_built_in and all(getattr(policy, helper, None) is None for helper in HELPERS)
 
 
 async def _search(setup: Setup, facts: Facts, guess: int) -> int | None:

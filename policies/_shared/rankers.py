@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from turnbudget.harness.ledger.auxiliary import recorded_call
+from turnbudget.harness.request.policy import CALLS_OUT
 from turnbudget.harness.request.view import View
 from turnbudget.harness.runtime.caching import MEGABYTE, Cache
 from turnbudget.policies._shared.classifier import PairClassifier
@@ -29,7 +30,7 @@ def _scorer(given: Any) -> Any:
     return given
 
 
-Ranker = Annotated[Any, AfterValidator(_scorer)]
+Ranker = Annotated[Any, CALLS_OUT, AfterValidator(_scorer)]
 
 
 def capacity(ranker: Scorer) -> int:

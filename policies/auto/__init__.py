@@ -1,13 +1,13 @@
 """The `auto` policy, which chains the four policies of this package."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from turnbudget.harness.conversation.edits import Drop, Edit, Rewrite
 from turnbudget.harness.formats.adapters.langchain import stated_window
-from turnbudget.harness.request.policy import SAME, BasePolicy
+from turnbudget.harness.request.policy import CALLS_OUT, SAME, BasePolicy
 from turnbudget.harness.request.view import View
 from turnbudget.harness.runtime.threads import in_thread
 from turnbudget.policies._shared.choosing import in_stages
@@ -51,7 +51,7 @@ class Auto(BasePolicy):
     tool_allowance: PositiveInt | None = None
     ranker: Ranker = Field(default=None, exclude=True, repr=False)
     judge: JudgeOption = None
-    model: Any = Field(default=None, repr=False)
+    model: Annotated[Any, CALLS_OUT] = Field(default=None, repr=False)
     window: PositiveInt | None = None
     timeout: PositiveFloat = 120
 

@@ -1,14 +1,14 @@
 """Compaction by a chat model."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, PrivateAttr
 
 from turnbudget.harness.conversation.edits import Edit
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.adapters.langchain import model_name, stated_window
-from turnbudget.harness.request.policy import BasePolicy
+from turnbudget.harness.request.policy import CALLS_OUT, BasePolicy
 from turnbudget.harness.request.view import View
 from turnbudget.harness.runtime.threads import in_thread
 from turnbudget.policies._shared.choosing import (
@@ -43,7 +43,7 @@ class Summarize(BasePolicy):
     """
 
     # The ledger's label is a dump of the fields, and a model holds keys.
-    model: Any = Field(exclude=True, repr=False)
+    model: Annotated[Any, CALLS_OUT] = Field(exclude=True, repr=False)
     prompt: str = Field(default=PROMPT, pattern=r"\S", exclude=True, repr=False)
     preserve: tuple[str, ...] = Field(default=PRESERVE, exclude=True, repr=False)
     window: PositiveInt | None = None

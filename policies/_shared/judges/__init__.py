@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, PlainSerializer
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.request.policy import CALLS_OUT
 from turnbudget.policies._shared.judges.base import Judge
 from turnbudget.policies._shared.judges.chat import ChatJudge
 from turnbudget.policies._shared.judges.local import LOCAL, local_judge
@@ -24,6 +25,7 @@ def as_judge(given: Any) -> Judge:
 # A policy's label is a dump of its fields, and a model holds keys, so only the name is dumped.
 JudgeOption = Annotated[
     Any,
+    CALLS_OUT,
     AfterValidator(lambda given: None if given is None else as_judge(given)),
     PlainSerializer(lambda judge: judge.name, when_used="unless-none"),
 ]

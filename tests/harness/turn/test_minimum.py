@@ -2,10 +2,11 @@ import json
 import pickle
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 
 from support import FORMATS, ROOT, build, builder, dialogue, prose, tool_loop
 from turnbudget import BudgetExceeded, ContextBuilder, pin
-from turnbudget.policies import Auto, Protected
+from turnbudget.policies import Auto, Protected, Relevant, Summarize
 
 CHAT = FORMATS["openai"]
 
@@ -49,6 +50,12 @@ def test_no_ranker_and_no_policy_of_the_users_is_asked_again():
         error = refusal(dialogue(CHAT, 5), 3, policy)
         assert error.minimum is None and "as it stands, but the budget is 3" in str(error)
     assert not asked
+
+
+def test_nor_is_a_policy_with_a_model_or_a_judge():
+    model = RunnableLambda(str)
+    for policy in (Auto(model=model), Auto(judge=model), Relevant(judge=model), Summarize(model, window=999)):
+        assert refusal(dialogue(CHAT, 5), 3, policy).minimum is None
 
 
 def test_the_search_leaves_the_session_as_it_was():
