@@ -5,7 +5,7 @@ the same. An edit that depends on the current question should not last. Edits to
 never do, since records are given anew each turn.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -14,8 +14,15 @@ from turnbudget.harness.conversation.message import digest_of
 from turnbudget.harness.runtime.caching import cached_property
 
 
+class _Reread:
+    """An edit is applied to this turn and again to the session, which would find a generator used up."""
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: list(ids) for name, ids in vars(self).items() if isinstance(ids, Iterator)})
+
+
 @dataclass(frozen=True)
-class Drop:
+class Drop(_Reread):
     """Leave these items out."""
 
     ids: Sequence[str]
@@ -35,7 +42,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Fold(_Reread):
     """Replace these items by one new text, which stands where the last of them stood.
 
     If the text is made of excerpts alone, `quotes` may pair each with its item's id. The ledger then knows
@@ -50,7 +57,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Insert:
+class Insert(_Reread):
     """Add a text just before the item `before`. It lapses if that item or one that it cites changes."""
 
     text: str
@@ -61,7 +68,7 @@ class Insert:
 
 
 @dataclass(frozen=True)
-class Restore:
+class Restore(_Reread):
     """Bring dropped or rewritten items back as they were given."""
 
     ids: Sequence[str]
@@ -69,7 +76,7 @@ class Restore:
 
 
 @dataclass(frozen=True)
-class Rank:
+class Rank(_Reread):
     """Present these records first, in this order. Messages always stay in time order."""
 
     ids: Sequence[str]

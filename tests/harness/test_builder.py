@@ -248,6 +248,18 @@ def test_an_illegal_edit_names_the_policy_and_the_cause(edit, cause):
         build(dialogue(openai, 1), 1000, Faulty())
 
 
+def test_an_edit_whose_ids_come_from_a_generator_lasts(chat):
+    class Oldest:
+        async def propose(self, view):
+            asked.append(view.fits)
+            return [] if view.fits else [Drop((item.id for item in view.items[1:-1]), "old")]
+
+    asked, fitter = [], builder(200, Oldest())
+    for _ in range(2):
+        fitter.build_sync(dialogue(chat, 20), session="s")
+    assert asked == [False, True]
+
+
 def test_a_call_never_follows_a_reply_that_it_did_not_follow(chat):
     messages = [chat.user("Go."), chat.assistant("Sure?"), chat.user(prose(200)), *chat.step("ok")]
     assert roles(build(messages, 80, "largest").messages)[:4] == ["user", "assistant", "user", "assistant"]
