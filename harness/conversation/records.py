@@ -33,7 +33,7 @@ class Record:
 
 
 def read_records(given: Iterable[Any]) -> list[Record]:
-    if isinstance(given, str | Mapping | Record | Document):
+    if isinstance(given, str | Mapping | Record | Document) or not isinstance(given, Iterable):
         raise InvalidInput("records must be a list of Record or Document objects")
     return [_record(entry, index) for index, entry in enumerate(given)]
 
@@ -79,6 +79,9 @@ class Templates:
 
 def _placeholders(template: str) -> set[str]:
     try:
-        return {name for _, name, _, _ in string.Formatter().parse(template) if name is not None}
-    except ValueError as error:
+        names = {name for _, name, _, _ in string.Formatter().parse(template) if name is not None}
+        if names <= {"records", "question", "id", "text"}:
+            template.format_map(dict.fromkeys(names, ""))  # a format such as {text:d} fails only when used
+    except (ValueError, TypeError, LookupError) as error:
         raise InvalidInput(f"the template {template!r} is malformed: {error}") from None
+    return names

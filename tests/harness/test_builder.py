@@ -309,6 +309,9 @@ def test_bad_input_names_its_cause(arguments, cause):
         ({"counter": "char"}, "unknown counter"),
         ({"counter": 4}, "counter must be"),
         ({"prompt_template": "{question}"}, "must hold {records}"),
+        ({"prompt_template": None}, "malformed"),
+        ({"record_template": "{text:d}"}, "malformed"),
+        ({"ledger": True}, "ledger must be a path"),
         ({"record_template": "{text} {text.__class__}"}, "must hold {text}"),
     ],
 )
