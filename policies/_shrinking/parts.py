@@ -11,7 +11,7 @@ from turnbudget.harness.request.view import View
 from turnbudget.policies._shared.asking import user_terms, user_words
 from turnbudget.policies._shrinking.json_documents import pruned_json
 from turnbudget.policies._text.english import forbids, is_error
-from turnbudget.policies._text.gaps import Gap, with_gaps
+from turnbudget.policies._text.gaps import Gap, inwards, with_gaps
 from turnbudget.policies._text.headings import OUTLINE
 from turnbudget.policies._text.json_text import parsed_json
 from turnbudget.policies._text.large.extracts import Extract, is_large
@@ -119,17 +119,17 @@ def _chosen_lines(text: str, room: int, view: View, by_user: bool) -> str:
                 room -= cost
 
     room, whole, count = room - gap, room, len(pieces)
-    inwards = [place for step in range(count) for place in (step, count - 1 - step)][:count]
+    from_the_ends = list(inwards(count))
     urgent = list(
         {
             piece: i for i, piece in enumerate(pieces) if is_error(piece) or (by_user and forbids(piece))
         }.values()
     )
-    take(inwards[:2], 0)
+    take(from_the_ends[:2], 0)
     take([place for pair in zip(urgent[::-1], urgent, strict=True) for place in pair], whole * 0.3)
-    take(inwards, whole * (1 - ENDS))
+    take(from_the_ends, whole * (1 - ENDS))
     take([i for i, piece in enumerate(pieces) if OUTLINE.match(piece)], 0)
-    take(inwards, 0)
+    take(from_the_ends, 0)
     if not {0, count - 1} <= chosen:  # even one line is too long
         return _ends(text, whole, view)
     shown = with_gaps(sorted(chosen), count)

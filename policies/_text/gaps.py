@@ -1,4 +1,4 @@
-"""Marks where pieces of a text or a list were left out."""
+"""Keeps the pieces of a text or a list from its ends inwards, and marks where some were left out."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 class Gap(NamedTuple):
     length: int  # how many pieces are left out here
+
+
+def inwards(count: int) -> Iterator[int]:
+    """The places from both ends in turn: the first, the last, the second, and so on."""
+    return (count - 1 - step // 2 if step % 2 else step // 2 for step in range(count))
 
 
 def with_gaps(places: Sequence[int], length: int) -> Iterator[int | Gap]:

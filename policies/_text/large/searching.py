@@ -14,8 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from turnbudget.harness.runtime.caching import cached_property
-from turnbudget.harness.search import function_words, terms
+from turnbudget.harness.search import UNSPACED, function_words, terms
 from turnbudget.policies._text.english import ERROR_CUES, is_error
+from turnbudget.policies._text.gaps import inwards
 from turnbudget.policies._text.large.spans import STRING, structure_of
 from turnbudget.policies._text.splitting import lower_in_place
 
@@ -32,7 +33,7 @@ _SEPARATORS = (string.punctuation + string.whitespace).encode()
 _SPACED = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 _OTHER_SEPARATOR = re.compile(r"[^\x00-\x7f\w]")
 _ESCAPE = re.compile(r"\\[\\nrt]")  # or its letter would join the next word
-_UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
+_UNSPACED = re.compile(f"[{UNSPACED}]+")
 _EMPTY_FIELD = re.compile(rf'\s*{STRING}\s*:\s*(?:null|false|0|""|\[\]|\{{\}})\s*[,}}]')
 
 
@@ -120,11 +121,6 @@ class Index:
     def _pieces(self, start: int, end: int) -> Iterator[tuple[int, str]]:
         bounds = self._bounds[bisect.bisect_left(self._bounds, start) : bisect.bisect(self._bounds, end)]
         return ((first, self.text[first:last]) for first, last in itertools.pairwise(bounds))
-
-
-def inwards(count: int) -> Iterator[int]:
-    """The places from both ends in turn: the first, the last, the second, and so on."""
-    return (count - 1 - step // 2 if step % 2 else step // 2 for step in range(count))
 
 
 def _last_and_first(listed: Sequence[T]) -> list[T]:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from turnbudget.policies._text.large.searching import Index, inwards
+from turnbudget.policies._text.gaps import inwards
+from turnbudget.policies._text.large.searching import Index
 from turnbudget.policies._text.large.spans import PIECE, STRING, Form, Span
 from turnbudget.policies._text.large.writing import MANY_KEYS, Shown, compacted, piece_of
 from turnbudget.policies._text.values import NAMING_KEYS, is_id_key, is_status_key
