@@ -23,7 +23,6 @@ _COUNTED: dict[str, tuple[type, ...]] = {
     "tool_choice": (str, Mapping),
     "model": (str,),
 }
-_SETTING = (str, list, tuple, Mapping, type)
 _LEFT_OUT = object()
 
 
@@ -132,9 +131,9 @@ def wrap_function(
                     signature.write(ordered, by_name, name, value)
             return bound.func(*ordered, **by_name)
 
-        # A function may have a `stop` of another kind, such as an event.
-        forcing = (name for name in side_calls.FORCING if isinstance(values.get(name), _SETTING))
-        for_text: dict[str, Any] = {name: _LEFT_OUT for name in forcing if values[name]}
+        for_text: dict[str, Any] = {name: _LEFT_OUT for name in side_calls.FORCING if values.get(name)}
+        if not isinstance(values.get("stop"), Sequence):  # it is the function's own, such as an event
+            for_text.pop("stop", None)
         is_async = wrapper in (call_async, stream_async)
         channel = side_calls.channel(functools.partial(send, **for_text), values.get, is_async)
         return begin, replace(arguments, side_channel=channel), send
