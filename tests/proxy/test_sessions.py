@@ -214,6 +214,7 @@ def test_a_shadow_changes_nothing_and_writes_the_ledger_that_it_would_have(api):
     same = {"turn", "outcome", "tokens_before", "tokens_after", "changes", "prefix", "calibration"}
     assert [e.model_dump(include=same) for e in entries] == [e.model_dump(include=same) for e in real_entries]
     assert entries[-1].session.startswith("shadow/") and entries[-1].usage.output_tokens
+    assert all(entry.response_id for entry in entries)
 
 
 def test_a_shadow_refuses_nothing_and_calls_no_model(upstream, ask):

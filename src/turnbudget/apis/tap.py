@@ -1,4 +1,4 @@
-"""Reads the usage and the errors in a reply's bytes, as they pass on their way to the caller."""
+"""Reads the id, the usage and the errors in a reply's bytes, as they pass on their way to the caller."""
 
 import base64
 import json
@@ -11,6 +11,7 @@ from typing import Any
 from turnbudget.harness.formats.native import field
 
 _USAGE_OR_ERROR = re.compile(rb'"(?:usage|error)":\s*\{|"type":\s*"error"')
+_ID = re.compile(rb'"id":\s*"[^"]')
 _OPENING = re.compile(rb'"type":\s*"response\.(?:created|queued|in_progress)"')
 _LAST = re.compile(rb'^data:\s*\[DONE\]|"type":\s*"(?:message_stop|response\.(?:completed|incomplete))"')
 
@@ -23,9 +24,10 @@ class Tap:
     """It holds nothing of the response, and so may outlive it."""
 
     def __init__(self, saw: Callable[[Any], None], events: bool, hide_usage: bool) -> None:
-        """`saw` is given the whole reply, or each event that may hold usage."""
+        """`saw` is given the whole reply, or its first event with an id and each that may hold usage."""
         self._saw, self._events, self._hide_usage = saw, events, hide_usage
         self._rest = b""
+        self._is_named = False
         self._frames: Any = None  # on Bedrock, events come in binary frames, each starting with its length
         self.begun = False  # an event has come that does more than announce the reply
         self.complete = False
@@ -78,7 +80,10 @@ class Tap:
             return {}
         self.begun = self.begun or not _OPENING.search(line)
         self.complete = self.complete or bool(_LAST.search(line))
-        event = _parsed(line[5:]) if _USAGE_OR_ERROR.search(line) else {}
+        # Most events hold only text, and are not worth parsing.
+        names_reply = not self._is_named and bool(_ID.search(line))
+        self._is_named = self._is_named or names_reply
+        event = _parsed(line[5:]) if names_reply or _USAGE_OR_ERROR.search(line) else {}
         if event:
             self._show(event)
             error = event.get("error") or field(event, "response", "error")

@@ -15,7 +15,7 @@ from turnbudget.apis.api import Api, Body
 from turnbudget.apis.tap import Tap
 from turnbudget.harness.errors import InvalidInput, StoreUnavailable, TurnBudgetError
 from turnbudget.harness.formats.base import Reported
-from turnbudget.harness.formats.replies import reported_in
+from turnbudget.harness.formats.replies import reported_in, response_id_in
 from turnbudget.harness.ledger.entry import Usage
 from turnbudget.harness.request.call import CallArguments, SideRequest
 from turnbudget.harness.runtime.threads import in_thread
@@ -207,6 +207,7 @@ class _OutputOnly:
         self._reported: Reported | None = None
 
     def saw(self, reply: Any) -> None:
+        self._turn.used(None, response_id_in(reply))
         if reported := reported_in(reply, self._reported):
             self._reported, output = reported, Usage(output_tokens=reported.usage.output_tokens)
             self._turn.used(reported._replace(usage=output, request_tokens=None))
