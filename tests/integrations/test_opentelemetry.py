@@ -168,6 +168,19 @@ def test_a_failed_call_is_in_the_current_histograms_and_in_no_total(backend):
     assert not [name for name in metrics if ".usage" in name]
 
 
+@pytest.mark.parametrize("usage", [USAGE, None])
+def test_spans_have_the_labels_and_the_response_id_and_metrics_have_neither(backend, usage):
+    model = backend.builder(labels={"release": "1.4"}).wrap(
+        lambda messages: {"id": "reply-7", "choices": [], "usage": usage}
+    )
+    model(HISTORY, labels={"agent": "clerk"})
+    turn, chat = (backend.spans()[name].attributes for name in ("turnbudget.turn", "chat"))
+    assert (turn["turnbudget.labels.release"], turn["turnbudget.labels.agent"]) == ("1.4", "clerk")
+    assert chat[gen_ai_attributes.GEN_AI_RESPONSE_ID] == "reply-7"
+    measured = backend.reader.get_metrics_data().to_json()
+    assert "clerk" not in measured and "reply-7" not in measured
+
+
 def test_a_build_alone_reports_no_model_call(backend):
     backend.builder().build_sync(HISTORY)
     assert set(backend.spans()) == {"turnbudget.turn", "turnbudget.build"}
@@ -228,8 +241,10 @@ def test_a_subtask_is_an_event_and_its_spend_counts_once(backend):
 
     brief = Brief(objective="Find it.", output_format="A name.", tools=[], boundaries="None.")
     with backend.tracer.start_as_current_span("request"):
-        backend.builder().delegate_sync(brief, work, budget=200, result_tokens=20, session="a")
+        fitter = backend.builder(labels={"release": "1.4"})
+        fitter.delegate_sync(brief, work, budget=200, result_tokens=20, session="a")
     (event,) = backend.spans()["request"].events
+    assert event.attributes["turnbudget.labels.release"] == "1.4"
     assert event.attributes["turnbudget.delegation.spent.tokens"] == 92
     assert event.attributes["turnbudget.delegation.result_tokens"] == 1
     assert [point.value for point in backend.metrics()["turnbudget.turns"]] == [1]

@@ -92,14 +92,14 @@ class BudgetTelemetry:
         _end(build, built, None if called else error)
         if called:
             name = f"chat {entry.model or ''}".strip()
-            conversation = _known({"gen_ai.conversation.id": entry.session})
-            attributes = {**_chat(entry.model), **conversation, **_used(entry.usage)}
+            ids = _known({"conversation.id": entry.session, "response.id": entry.response_id}, "gen_ai.")
+            attributes = {**_chat(entry.model), **ids, **_used(entry.usage)}
             call = self._tracer.start_span(name, within, trace.SpanKind.CLIENT, attributes, start_time=built)
             _end(call, end, error)
         _end(turn, end, error)
 
     def _measure(self, entry: LedgerEntry) -> None:
-        """Sessions, tenants and sizes are never attributes here, since each value makes a time series."""
+        """Sessions, tenants, labels and sizes are no attributes here: each value makes a time series."""
         common = _known({"turnbudget.policy": entry.policy, "gen_ai.request.model": entry.model})
         failure = _known({"error.type": _error(entry)})
         how = {"turnbudget.outcome": entry.outcome.value, "turnbudget.prefix.broken": entry.prefix.broken}
@@ -140,7 +140,8 @@ class BudgetTelemetry:
 def _called(entry: LedgerEntry) -> bool:
     """Whether the entry shows a model call. After `build` alone there is none to report."""
     refused = entry.outcome in _REFUSED or entry.error == "ObligationLost"
-    return entry.usage is not None or (entry.error is not None and not refused)
+    has_reply = entry.usage is not None or entry.response_id is not None
+    return has_reply or (entry.error is not None and not refused)
 
 
 def _error(entry: LedgerEntry) -> str | None:
@@ -179,6 +180,11 @@ def _used(usage: Usage | None) -> dict[str, Any]:
     return _known(_token_counts(usage) | released, "gen_ai.usage.")
 
 
+def _labelled(entry: LedgerEntry) -> dict[str, Any]:
+    """These go first, since a span that has too many attributes drops its oldest."""
+    return _known(entry.labels, "turnbudget.labels.")
+
+
 def _described(entry: LedgerEntry) -> dict[str, Any]:
     names = {"tenant", "turn", "policy", "budget", "outcome", "exact", "retry", "stateless"}
     own = {
@@ -192,7 +198,7 @@ def _described(entry: LedgerEntry) -> dict[str, Any]:
         "cost": entry.spend.cost or None,
     }
     shared = {"conversation.id": entry.session, "request.model": entry.model}
-    return {**_known(own, "turnbudget."), **_known(shared, "gen_ai.")}
+    return {**_labelled(entry), **_known(own, "turnbudget."), **_known(shared, "gen_ai.")}
 
 
 def _auxiliary(entry: LedgerEntry) -> dict[str, Any]:
@@ -208,4 +214,4 @@ def _auxiliary(entry: LedgerEntry) -> dict[str, Any]:
 def _delegated(entry: LedgerEntry, subtask: Delegation) -> dict[str, Any]:
     own = {f"spent.{name}": amount for name, amount in subtask.spent} | subtask.model_dump(exclude={"spent"})
     shared = {"gen_ai.conversation.id": entry.session, "error.type": entry.error}
-    return {**_known(own, "turnbudget.delegation."), **_known(shared)}
+    return {**_labelled(entry), **_known(own, "turnbudget.delegation."), **_known(shared)}
