@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from loopback import provider_server
 from support import FORMATS, tool_loop
 from support.proxy import CHAT, SECRET, TOKEN, wire_server
-from turnbudget import InvalidInput, LedgerEntry, read_ledger
+from turnbudget import ContextBuilder, InvalidInput, LedgerEntry, StoreUnavailable, read_ledger
 from turnbudget.cli import app
 from turnbudget.cli.proxy.tally import Tally
 
@@ -112,6 +112,36 @@ def test_faulty_settings_are_named(upstream, tmp_path, monkeypatch):
         assert "cannot listen on port" in refusal("serve", f"--port={taken.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert refusal("serve") == "the proxy needs uvicorn: install the 'proxy' extra"
+
+
+@pytest.fixture(params=["no server", "no folder", "read only"])
+def useless_store(request, tmp_path):
+    if request.param == "no server":
+        with socket.create_server(("127.0.0.1", 0)) as closed:
+            return f"postgresql://user:hunter2@127.0.0.1:{closed.getsockname()[1]}/state"
+    path = tmp_path / "s.db"
+    ContextBuilder(900, "auto", store=f"sqlite:///{path}").spent("any")
+    if request.param == "no folder":
+        return f"sqlite:///{path}/s.db"
+    with path.open("r+b") as file:  # a later write version locks out root too, which permissions do not
+        file.seek(18)
+        file.write(b"\3")
+    return f"sqlite:///{path}"
+
+
+@pytest.mark.parametrize("more", [[], ["--stateless-on-outage", "--max-turns=5"]])
+def test_a_store_that_no_request_could_use_stops_the_start(more, useless_store, upstream, capfd):
+    options = [*upstream.options, f"--store={useless_store}", *more]
+    error = CliRunner().invoke(app, ["run", *options, "echo", "ran"]).exception
+    assert isinstance(error, StoreUnavailable) and not capfd.readouterr().out
+    assert str(error).startswith("the proxy cannot start: the store") and "hunter2" not in str(error)
+
+
+def test_a_proxy_that_can_do_without_its_store_starts_with_a_warning(useless_store, upstream, capfd):
+    options = [*upstream.options, f"--store={useless_store}", "--stateless-on-outage"]
+    with pytest.warns(UserWarning, match="without sessions"):
+        result = CliRunner().invoke(app, ["run", *options, "echo", "ran"])
+    assert (result.exit_code, capfd.readouterr().out) == (0, "ran\n")
 
 
 def test_the_summary_shows_when_fewer_tokens_cost_more():

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import secrets
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from turnbudget.cli.conversation import CounterName, Reserve
-from turnbudget.harness.builder import ContextBuilder
-from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.builder import ContextBuilder, hook_of
+from turnbudget.harness.errors import InvalidInput, StoreUnavailable
 from turnbudget.harness.ledger.entry import LedgerEntry
 from turnbudget.harness.runtime.caching import MEGABYTE
 from turnbudget.harness.spending.limits import PUBLISHED, Limits, Prices
+from turnbudget.harness.stores.base import SessionKey
 from turnbudget.playbook.playbook import Playbook
 from turnbudget.proxy.options import MOST_MEGABYTES, SECRET_VARIABLE, Options
 
@@ -113,7 +115,18 @@ class Settings:
         )
         from turnbudget.proxy.server import Server
 
-        return Server(self._builder(on_turn), options, port)
+        builder = self._builder(on_turn)
+        self._check_store(builder)
+        return Server(builder, options, port)
+
+    def _check_store(self, builder: ContextBuilder) -> None:
+        """Deleting a session that nobody has takes all that a write does, and leaves no session behind."""
+        try:
+            hook_of(builder).store.delete(SessionKey(None, secrets.token_hex()))
+        except StoreUnavailable as outage:
+            if not self.stateless_on_outage or self._limits():  # a limit cannot be kept without the store
+                raise StoreUnavailable(f"the proxy cannot start: {outage}") from None
+            warnings.warn(f"requests are fitted without sessions for now: {outage}", stacklevel=1)
 
     def _secret(self, has_tenants: bool) -> str:
         """Without a store, nothing that it signs outlives the process."""
@@ -125,8 +138,11 @@ class Settings:
             )
         return given or secrets.token_hex()
 
-    def _builder(self, on_turn: OnTurn) -> ContextBuilder:
+    def _limits(self) -> Limits | None:
         limits = Limits(turns=self.max_turns, tokens=self.max_tokens, cost=self.max_cost)
+        return None if limits == Limits() else limits
+
+    def _builder(self, on_turn: OnTurn) -> ContextBuilder:
         return ContextBuilder(
             self.budget,
             self.policy,
@@ -138,7 +154,7 @@ class Settings:
             store=self.store,
             expire_after=self.expire_after,
             stateless_on_outage=self.stateless_on_outage,
-            limits=None if limits == Limits() else limits,
+            limits=self._limits(),
             prices=_read_prices(self.prices),
             ledger=self.ledger,
             ledger_text=self.ledger_text,
