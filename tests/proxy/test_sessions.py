@@ -238,3 +238,11 @@ def test_each_run_of_one_task_has_limits_of_its_own(examples, upstream):
             )
             statuses = [proxy.http.post(CHAT, json=body).status_code for body in bodies]
             assert statuses[:3] == [200] * 3 and statuses[-1] == 402
+
+
+@pytest.mark.parametrize(("shadow", "last"), [(False, 402), (True, 200)])
+def test_a_limit_stops_an_auxiliary_call_too_unless_in_a_shadow(shadow, last, upstream):
+    headers, body = {"x-turnbudget-session": "s", **LABELS["ours"]}, {"messages": [chat.user("Allowed?")]}
+    with proxy_to(upstream, BUDGET, limits=Limits(turns=1), options={"shadow": shadow}) as proxy:
+        statuses = [proxy.http.post(CHAT, json=body, headers=headers).status_code for _ in range(2)]
+    assert statuses == [200, last] and proxy.entries[-1].outcome == "limit_reached"

@@ -13,7 +13,7 @@ from starlette.types import Send
 
 from turnbudget.apis.api import Api, Body
 from turnbudget.apis.tap import Tap
-from turnbudget.harness.errors import InvalidInput, StoreUnavailable, TurnBudgetError
+from turnbudget.harness.errors import InvalidInput, LimitReached, StoreUnavailable, TurnBudgetError
 from turnbudget.harness.formats.base import Reported
 from turnbudget.harness.formats.replies import reported_in, response_id_in
 from turnbudget.harness.ledger.entry import Usage
@@ -30,9 +30,7 @@ from turnbudget.proxy.references import reference_to, with_reference
 from turnbudget.proxy.refusals import UpstreamUnreachable, response_to
 from turnbudget.proxy.upstream import Upstream, break_off, headers_for_upstream, send_body, send_head
 
-SHADOW_PREFIX = (
-    "shadow/"  # of sessions' names, so that neither a ledger nor a store mixes them with real ones
-)
+SHADOW_PREFIX = "shadow/"  # of sessions' names, so that no ledger or store mixes them with real ones
 # These describe the client's bytes, and so not a body that we write.
 _OF_THE_BYTES = ("content-encoding", "content-md5", "content-digest", "digest")
 
@@ -76,7 +74,7 @@ class Exchange:
             await send_head(send, error.reply, _outdated_headers(error.reply))
             await send_body(send, error.content, last=True)
         except Exception as error:
-            if self._as_it_came and not isinstance(error, UpstreamUnreachable):
+            if self._is_sent_despite(error):
                 await self.upstream.relay(self.request, self.url, self.sent, send)
             elif isinstance(error, TurnBudgetError):
                 refusal = response_to(error, self.request.headers, self.api, bool(self._body.get("stream")))
@@ -85,6 +83,12 @@ class Exchange:
                 raise
         else:
             await self._pass_on(turn, reply, send)
+
+    def _is_sent_despite(self, error: Exception) -> bool:
+        """A request that goes as it came need not be built, but only a shadow's may pass a limit."""
+        if isinstance(error, LimitReached):
+            return self.options.shadow
+        return self._as_it_came and not isinstance(error, UpstreamUnreachable)
 
     def _arguments(self) -> CallArguments:
         headers, options = self.request.headers, self.options
