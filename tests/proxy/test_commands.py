@@ -108,6 +108,7 @@ def test_faulty_settings_are_named(upstream, tmp_path, monkeypatch):
     for prices in ("3", "a,b", "1,2,3,4,5"):
         assert "--prices must be" in refusal("serve", f"--prices={prices}")
     assert "own address" in refusal("serve", f"--port={upstream.server_port}")
+    assert "own address" in refusal("serve", f"--port={upstream.server_port}", "--host=localhost")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen on port" in refusal("serve", f"--port={taken.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
@@ -154,6 +155,12 @@ def test_the_summary_shows_when_fewer_tokens_cost_more():
     assert (
         "sent 8,000 of 10,000 tokens. At cache prices, that input costs about 465%" in tally.lines(False)[1]
     )
+
+
+def test_the_summary_of_an_empty_request_prices_nothing():
+    tally = Tally()
+    ContextBuilder(900, "auto", counter="chars", on_turn=tally.add).build_sync([("user", "")], session="s")
+    assert tally.lines(False) == ["1 request in 1 session, 0 rewrites, 0 cache breaks."]
 
 
 @pytest.mark.parametrize(("name", "status"), [("missing", 127), (".", 126)])

@@ -25,7 +25,8 @@ class Server:
 
     def __init__(self, builder: ContextBuilder, options: Options, port: int = 0) -> None:
         upstream = urlsplit(options.upstream)
-        if upstream.port == port and upstream.hostname in (options.host, "localhost"):
+        address = "127.0.0.1" if options.host == "localhost" else options.host
+        if upstream.port == port and upstream.hostname in (address, "localhost"):
             raise InvalidInput(
                 "--upstream is the proxy's own address: give the provider's, or another --port"
             )

@@ -41,7 +41,7 @@ class Tally:
             counted(summary.cache_breaks, "cache break"),
         )
         lines = [", ".join(counts) + "."]
-        if sizes.requests:
+        if self._untrimmed_cost:
             sent, share = "would have sent" if shadow else "sent", percent(self._cost / self._untrimmed_cost)
             lines.append(
                 f"{sent} {sizes.sent:,} of {sizes.untrimmed:,} {summary.unit}. "
