@@ -154,5 +154,5 @@ def _image_size(data: bytes) -> tuple[int, int] | None:
     try:
         with Image.open(io.BytesIO(data)) as image:  # reads the header only
             return image.size
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except Exception:  # each of Pillow's readers has its own errors for a file that it cannot take
         return None

@@ -6,7 +6,7 @@ from typing import Any
 from turnbudget.harness.conversation.message import PINNED, UNSEEN_CALL
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.base import Declared, Format, Reported, Said
-from turnbudget.harness.formats.blocks import blocks_of, call_from, call_with_id, has_block
+from turnbudget.harness.formats.blocks import blocks_of, call_from, call_with_id, has_block, inner
 from turnbudget.harness.formats.native import Fields, field, has_number, known_number, number, plain
 from turnbudget.harness.formats.pieces import Block, Opaque, Outline, Piece, Result, StaysOpen
 from turnbudget.harness.ledger.entry import Usage
@@ -192,7 +192,7 @@ def _result(item: Fields) -> Outline:
     output, failed = item.get("output"), item.get("status") == "failed"
     if _has_commands(item):
         commands = item["output"]
-        outcomes = [command.get("outcome") or {} for command in commands]
+        outcomes = [inner(command, "outcome") for command in commands if command.get("outcome")]
         failed = any(outcome.get("exit_code") or outcome.get("type") == "timeout" for outcome in outcomes)
         output = [text for each in commands for text in (each.get("stdout"), each.get("stderr")) if text]
     return Outline("tool", None, [Result(call, blocks_of(output), failed)])

@@ -32,7 +32,7 @@ def read_address(text: object) -> Address:
     url = _parsed(text) if isinstance(text, str) and text.isprintable() else None
     kind = url and url.get_backend_name().lower()
     kind = "postgresql" if kind == "postgres" else kind
-    if url is None or kind not in WAIT_SECONDS:
+    if url is None or kind not in WAIT_SECONDS or "\0" in (url.database or ""):
         raise InvalidInput(_FORMS)
     wait = _seconds(url.query.get("timeout", WAIT_SECONDS[kind]))
     url = url.set(drivername=kind).difference_update_query(["timeout"])
@@ -45,7 +45,10 @@ def read_address(text: object) -> Address:
             "an SQLite store is 'sqlite:///relative/path.db' or 'sqlite:////absolute/path.db', "
             "with no option but timeout; for memory, give no store"
         )
-    return file_address(Path(url.database or "").expanduser(), wait)
+    try:
+        return file_address(Path(url.database or "").expanduser(), wait)
+    except RuntimeError:
+        raise InvalidInput("the store's path starts with a ~ whose home folder is unknown") from None
 
 
 def file_address(path: Path, wait: float = WAIT_SECONDS["sqlite"]) -> Address:
@@ -65,7 +68,10 @@ def make_engine(address: Address) -> Engine:
     except ImportError:
         raise InvalidInput("a PostgreSQL store needs turnbudget's 'postgresql' extra") from None
     options |= {"pool_size": CONNECTIONS, "max_overflow": 0, "pool_timeout": address.wait}
-    engine = create_engine(address.url.set(drivername="postgresql+psycopg"), **options)
+    try:
+        engine = create_engine(address.url.set(drivername="postgresql+psycopg"), **options)
+    except ArgumentError:  # for the hosts and ports among the options, which it would quote
+        raise InvalidInput(_FORMS) from None
     event.listen(engine, "do_connect", lambda *given: _postgresql_connection(given[-1], address.wait))
     return engine
 

@@ -117,6 +117,11 @@ def test_an_image_behind_a_link_is_taken_to_be_large(counter, tokens):
     assert price({"type": "image", "url": "https://example.com/a.png"}, counter) == tokens
 
 
+def test_an_image_that_pillow_knows_but_cannot_read_is_taken_to_be_large():
+    unknown_pixels = b"DDS " + struct.pack("<I", 124) + bytes(120)
+    assert price({"type": "image", "base64": encoded(unknown_pixels)}) == 1600
+
+
 @pytest.mark.parametrize(("level", "tokens"), [("LOW", 280), ("MEDIUM", 560), ("ULTRA_HIGH", 2240)])
 def test_gemini_prices_an_image_by_its_media_resolution(level, tokens):
     name = f"MEDIA_RESOLUTION_{level}"

@@ -241,6 +241,10 @@ def test_a_playbooks_rules_join_the_system_text_in_its_own_shape(tmp_path, first
         ([*pair("shell", "a")[:1], chat.user("Well?")], "m1: a tool call has no result"),
         ([pair("function", "a")[0], {"type": "function_call_output", "output": "a"}], "m2: .* needs the id"),
         ([pair("function", "a")[0], {**pair("function", "a")[1], "output": 5}], "m2: .* string or a list"),
+        (
+            [pair("shell", "a")[0], {**pair("shell", "a")[1], "output": [{"stdout": "a", "outcome": "ok"}]}],
+            "m2: 'outcome' must be an object",
+        ),
         ([{"type": "human", "content": "a"}], "m1: it has no role"),
         ([{"type": "input_text", "text": "a"}], "m1: it has no role"),
     ],
