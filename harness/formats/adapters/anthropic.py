@@ -14,10 +14,8 @@ from turnbudget.harness.ledger.entry import Usage
 MARKER_KEY = "cache_control"
 HOSTED_CALLS = ("server_tool_use", "mcp_tool_use")
 _MARKABLE = ("text", "image", "image_url", "document", "search_result", "tool_result")
-_REQUIRED_TOOLS = (
-    "tool_search_tool_",
-    "wait_",
-)  # deferred tools and running results are refused without them
+# The starts of the types of tools without which deferred tools and running results are refused.
+_REQUIRED_TOOLS = ("tool_search_tool_", "wait_")
 _MESSAGE_KEYS = frozenset({"role", "content", PINNED})
 
 

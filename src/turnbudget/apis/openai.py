@@ -5,7 +5,7 @@ from typing import Any
 from turnbudget.apis.api import Api, Body, Fault, held_by_server, with_tools, without
 from turnbudget.harness.counting.profiles import profile_of
 from turnbudget.harness.formats.adapters.openai_chat import CHAT
-from turnbudget.harness.formats.adapters.openai_responses import RESPONSES
+from turnbudget.harness.formats.adapters.openai_responses import RESPONSES, SERVER_HISTORY
 from turnbudget.harness.formats.native import field
 from turnbudget.harness.request.call import CallArguments, Sendable
 
@@ -56,7 +56,7 @@ def _items(body: Body) -> Any:
 
 
 def _read_responses(body: Body) -> CallArguments:
-    for name in ("previous_response_id", "conversation"):
+    for name in SERVER_HISTORY:
         if body.get(name):
             return held_by_server(name)
     return CallArguments(

@@ -31,10 +31,8 @@ class Mirror:
     def restored(self, built: Sequence[Block]) -> list[ai.ModelMessage]:
         """Only a message that lost or changed a part is a copy."""
         restored: list[ai.ModelMessage] = []
-        for index, group in itertools.groupby(
-            built, lambda m: self._sources[m[PLACE]][0] if PLACE in m else -1
-        ):
-            if index < 0:
+        for index, group in itertools.groupby(built, self._index_of_original):
+            if index is None:
                 restored += map(_added, group)
                 continue
             original, pieces = self._originals[index], [self._edited(message) for message in group]
@@ -46,6 +44,10 @@ class Mirror:
             else:
                 restored.append(replace(original, parts=pieces))
         return restored
+
+    def _index_of_original(self, built: Block) -> int | None:
+        """None for a message that the builder added."""
+        return self._sources[built[PLACE]][0] if PLACE in built else None
 
     def _edited(self, built: Block) -> Any:
         source, before = self._sources[built[PLACE]][1], self.messages[built[PLACE]]["content"]

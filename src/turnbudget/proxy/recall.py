@@ -40,7 +40,6 @@ def recall_app(hook: Hook, options: Options) -> Starlette:
         streamable_http_path=PATH,
         json_response=True,
         stateless_http=True,  # so that any worker can answer
-        transport_security=TransportSecuritySettings(
-            enable_dns_rebinding_protection=False
-        ),  # `Guard` does it
+        # `Guard` has checked the host already, and knows which names are allowed.
+        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
