@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.playbook.curation.safety import safety_mark
 from turnbudget.playbook.entry import COUNTED, Entry, Tally, fingerprint, free_id
 from turnbudget.playbook.file.contents import Contents, Retired, Text, without_blanks
 from turnbudget.playbook.syntax.document import Document, key_name
@@ -40,6 +41,8 @@ def merged(entries: Sequence[Entry]) -> Entry:
     total = entries[0]
     for entry in entries[1:]:
         total = total.plus(entry.tally, entry.harmed_in_journal)
+        if safety_mark(entry) and safety_mark(total) is None:  # or the merge would take its protection away
+            total = replace(total, other={**total.other, "safety": True})
     freshest = max(filter(None, (entry.last_active for entry in entries)), default=None)
     return total if freshest == total.last_active else replace(total, renewed=freshest)
 
@@ -98,7 +101,7 @@ def _write(contents: Contents, entries: Sequence[Entry]) -> None:
     updates = {}
     for index, (entry, item) in enumerate(zip(entries, contents.document.items, strict=True)):
         old, new = contents.written[entry.id].fields(), entry.fields()
-        updates[index] = {key: value for key, value in new.items() if value != old[key]}
+        updates[index] = {key: value for key, value in new.items() if value != old.get(key)}
         if not any(
             key_name(key) == "id" and value is not None and str(value).strip()
             for key, value in item.value.items()

@@ -23,10 +23,17 @@ _SAFETY = re.compile(rf"\b(?:{_PROHIBITION}|{_PRECAUTION}|{_STAKES})\b|^no\b", r
 
 def is_safety_rule(entry: Entry) -> bool:
     """The entry's `safety` key decides, and without one its wording and its section do."""
+    if (marked := safety_mark(entry)) is not None:
+        return marked
+    return any(_SAFETY.search(" ".join(text.split())) for text in (entry.rule, entry.section))
+
+
+def safety_mark(entry: Entry) -> bool | None:
+    """What its `safety` key says, or None if it has none."""
     for key, value in entry.other.items():
         if key_name(key) == "safety" and value is not None:
             try:
                 return as_switch(value)
             except InvalidInput:  # such as `safety: high`
                 return True
-    return any(_SAFETY.search(" ".join(text.split())) for text in (entry.rule, entry.section))
+    return None

@@ -207,3 +207,13 @@ def test_evidence_follows_a_merge_and_outlives_its_sessions(book):
     assert list(team.curate("--apply")[0]) == ["again"]
     team.builder.delete("t1")
     assert "(3 by name)" in team.work([1], "harmed", ["brief"]).curate()[0]["brief"]
+
+
+@pytest.mark.parametrize(("twin", "options"), [("Lock the door", ()), ("Shut it.", ("--merge", "a,b"))])
+def test_a_merge_keeps_the_mark_of_a_safety_rule(book, twin, options):
+    team = Team(book, {"a": {"rule": "Lock the door.", "helped": 3}, "b": {"rule": twin, "safety": True}})
+    team.day = 200
+    team.curate("--apply", *options)
+    assert {name: entry["safety"] for name, entry in book.entries().items()} == {"a": True}
+    retired, review = team.curate()
+    assert not retired and review["a"].endswith("it reads as a safety rule")
