@@ -54,6 +54,8 @@ def check_changes(changes: Sequence[Change], contents: Contents) -> None:
         raise InvalidInput(f"{twice[0]!r:.80} is named in more than one place")
     for change in changes:
         named, action = contents.named(change.entries), change.action
+        if action in ("merge", "retire") and not change.grounds:
+            raise InvalidInput(f"{action} needs grounds, which the archive keeps")
         if action == "merge" and (len(named) < 2 or len({entry.parts for entry in named}) > 1):
             raise InvalidInput("a merge must name two or more entries of one scope")
         if action == "merge" and (cut := [entry.id for entry in named if entry.cut]):

@@ -224,3 +224,10 @@ def test_rewording_keeps_the_counts_only_once_the_id_is_written_down(book, curat
     book.run("curate", *["--apply"] * curated)
     book.path.write_text(book.path.read_text().replace("brief", "short"))
     assert [entry["used"] for entry in book.entries().values()] == [int(curated)]
+
+
+@pytest.mark.parametrize("change", [("--retire", "a"), ("--merge", "a,b")])
+def test_blank_grounds_are_refused_by_name(book, change):
+    book.write({"id": "a", "rule": "Use tabs."}, {"id": "b", "rule": "Indent with tabs."})
+    with pytest.raises(InvalidInput, match="needs grounds"):
+        book.run("curate", "--apply", *change, "--grounds", " ")
