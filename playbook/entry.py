@@ -71,6 +71,16 @@ class Entry:
     def last_active(self) -> date | None:
         return max(filter(None, (self.added, self.renewed, self.last_used)), default=None)
 
+    @property
+    def stated_on(self) -> date | None:
+        """Which of two rules is the newer goes by this. A restored rule is as new as one just added."""
+        return self.added and max(self.added, self.renewed or date.min)
+
+    @property
+    def is_net_harmful(self) -> bool:
+        """By the plain counts, which a turn has at hand. To retire it, curation weighs the feedback."""
+        return self.harmed > self.helped
+
     def plus(self, tally: Tally, harmed_in_journal: int = 0) -> "Entry":
         return replace(
             self,

@@ -128,4 +128,4 @@ def _counted(entries: Sequence[Entry], accounts: Mapping[str, Account]) -> list[
 
 
 def _net_harmful(entries: Sequence[Entry]) -> frozenset[str]:
-    return frozenset(entry.id for entry in entries if entry.harmed > entry.helped)
+    return frozenset(entry.id for entry in entries if entry.is_net_harmful)

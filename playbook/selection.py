@@ -83,7 +83,7 @@ def ranked(
     def rank(entry: Entry) -> tuple[bool, bool, int, bool, float]:
         # The last turn's entries outrank any score, so only an edit or a new scope unsettles a session.
         was_sent = entry.id in previous
-        is_welcome = was_sent or entry.harmed <= entry.helped
+        is_welcome = was_sent or not entry.is_net_harmful
         return entry.pinned, is_welcome, len(entry.parts), was_sent, scores[entry.id]
 
     latest_first = entries[::-1]  # of two equals, the one lower in the file is the newer

@@ -48,7 +48,7 @@ def find_grounds(
 def _harmful(evidence: Evidence) -> Grounds | None:
     entry, (credit, blame) = evidence.entry, evidence.total()
     needed = max(ENOUGH_BLAME, BLAME_TO_CREDIT * credit)
-    if blame < needed and entry.harmed <= entry.helped:
+    if blame < needed and not entry.is_net_harmful:
         return None
     origins = {
         "by name": evidence.blames("named"),

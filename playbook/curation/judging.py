@@ -63,8 +63,8 @@ def _is_confirmed(older: str, newer: str, verdict: Verdict, ask: Ask) -> bool:
 
 
 def _since(entry: Entry) -> date:
-    """A rule that was restored, or typed without a date, is new. Of two equals, the lower in the file is."""
-    return max(entry.added, entry.renewed or date.min) if entry.added else date.max
+    """A rule that was typed without a date is new. Of two equals, the lower in the file is."""
+    return entry.stated_on or date.max
 
 
 def _proposal_id(one: Entry, other: Entry) -> str:

@@ -24,9 +24,8 @@ def find_rivals(entries: Sequence[Entry], words: Mapping[str, duplicates.Words])
     """By the id of the older entry. `words` holds each entry's `meaning`."""
     by_day = collections.defaultdict(list)
     for entry in entries:
-        if entry.added and not entry.cut:
-            # A rule that a person restored is as new as one that they added.
-            by_day[max(entry.added, entry.renewed or date.min)].append(entry)
+        if entry.stated_on and not entry.cut:
+            by_day[entry.stated_on].append(entry)
     rivals = collections.defaultdict(list)
     newer: dict[Hashable, list[tuple[str, date]]] = {}
     for day in sorted(by_day, reverse=True):
