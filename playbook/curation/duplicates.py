@@ -32,6 +32,7 @@ _OPPOSITES = {
     **{"optional": "required", "without": "with"},
 }
 _NUMBERS = _word_set("zero one two three four five six seven eight nine ten twelve twenty hundred once twice")
+_NO_SUBJECT = _NEGATIONS | _NUMBERS | _UNIVERSALS
 _SECONDS = {  # in each unit of time
     name: seconds
     for seconds, names in {
@@ -55,6 +56,7 @@ _WITHIN_A_PLACE = re.compile(
 )
 _EMPHASIS = re.compile(r"^\*\*(?=\w)|(?<=\w)\*\*(?=\W*$)")
 _WITH_UNIT = re.compile(r"(\d[\d.,]*)-?([a-z]+)")
+_DIGITS = re.compile(r"[\d.,]*\d")
 _FLAG = re.compile(r"--?[^\W\d].*")
 
 
@@ -127,13 +129,12 @@ def _units_as_numbers(words: Words) -> list[str]:
 
 def subject(words: Words) -> Words:
     """What a rule is about, without its particulars."""
-    rest = (
-        re.sub(r"[\d.,]*\d", "", _OPPOSITES.get(word, word))
+    rest = " ".join(
+        _OPPOSITES.get(word, word)
         for word in _units_as_numbers(words)
-        if word in _OPPOSITES
-        or not (word in _NEGATIONS or word in _NUMBERS or word in _UNIVERSALS or _FLAG.fullmatch(word))
+        if word in _OPPOSITES or not (word in _NO_SUBJECT or _FLAG.fullmatch(word))
     )
-    return tuple(terms(" ".join(word for word in rest if word != "should")))
+    return tuple(terms(" ".join(word for word in _DIGITS.sub("", rest).split() if word != "should")))
 
 
 def neighbours(words: Words) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Finds, by wording, the newer rules that may have taken an older one's place."""
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import NamedTuple
@@ -22,29 +23,40 @@ class Rival(NamedTuple):
 
 def find_rivals(entries: Sequence[Entry], words: Mapping[str, duplicates.Words]) -> dict[str, list[Rival]]:
     """By the id of the older entry. `words` holds each entry's `meaning`."""
-    by_day = collections.defaultdict(list)
+    sections = collections.defaultdict(list)
     for entry in entries:
         if entry.stated_on and not entry.cut:
-            by_day[entry.stated_on].append(entry)
+            sections[entry.parts, entry.section.casefold()].append((entry.id, entry.stated_on))
     rivals = collections.defaultdict(list)
-    newer: dict[Hashable, list[tuple[str, date]]] = {}
-    for day in sorted(by_day, reverse=True):
-        keyed = [(key, entry.id) for entry in by_day[day] for key in _keys(entry, words[entry.id])]
-        for key, name in keyed:
-            for other, since in newer.get(key, ())[-NEAREST_RIVALS:]:
-                if (contradicts := _opposition(words[name], words[other])) is not None:
-                    rivals[name].append(Rival(other, since, contradicts))
-        for key, name in keyed:
-            newer.setdefault(key, []).append((name, day))
+    for rules in sections.values():
+        for name, rival in _rivals_among(rules, words):
+            rivals[name].append(rival)
     return rivals
 
 
-def _keys(entry: Entry, words: duplicates.Words) -> Iterator[Hashable]:
+def _rivals_among(
+    rules: Sequence[tuple[str, date]], words: Mapping[str, duplicates.Words]
+) -> Iterator[tuple[str, Rival]]:
+    keys = {name: _keys(words[name]) for name, _ in rules}
+    # Nearly every key is one rule's alone, and filing those would take most of the time.
+    holders = collections.Counter(itertools.chain.from_iterable(keys.values()))
+    by_day = collections.defaultdict(list)
+    for name, day in rules:
+        by_day[day] += [(key, name) for key in keys[name] if holders[key] > 1]
+    newer: dict[Hashable, list[tuple[str, date]]] = {}
+    for day in sorted(by_day, reverse=True):
+        for key, name in by_day[day]:
+            for other, since in newer.get(key, ())[-NEAREST_RIVALS:]:
+                if (contradicts := _opposition(words[name], words[other])) is not None:
+                    yield name, Rival(other, since, contradicts)
+        for key, name in by_day[day]:
+            newer.setdefault(key, []).append((name, day))
+
+
+def _keys(words: duplicates.Words) -> list[Hashable]:
     """Two rules share one if they have the same subject, or differ only in the word at one place."""
-    place = (entry.parts, entry.section.casefold())
-    yield place, duplicates.subject(words)
-    if len(words) >= RIVAL_WORDS:
-        yield from ((place, key) for key in enumerate(duplicates.neighbours(words)))
+    places = enumerate(duplicates.neighbours(words)) if len(words) >= RIVAL_WORDS else ()
+    return [duplicates.subject(words), *places]
 
 
 def _opposition(old: duplicates.Words, new: duplicates.Words) -> bool | None:
