@@ -5,13 +5,13 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
-from langchain_core.runnables import RunnableConfig
 
 from turnbudget.evals.flan_t5 import FlanT5
+from turnbudget.evals.models import NamedModel
 from turnbudget.harness.counting.loading import counter_loader
-from turnbudget.harness.errors import TurnBudgetError
 from turnbudget.harness.formats.adapters.langchain import model_name
 from turnbudget.harness.formats.replies import answer_in
+from turnbudget.harness.runtime.threads import run_blocking
 
 _CALLS_AT_ONCE = 8
 _BE_BRIEF = "Reply with the answer alone, in as few words as you can."
@@ -39,32 +39,32 @@ class ChatReader:
         return self._counter.text(text)
 
     def batch(self, inputs: Sequence[LanguageModelInput]) -> list[AIMessage]:
-        """A reply to each input. A failure is raised once all calls have ended, so no reply is lost."""
-        config = RunnableConfig(max_concurrency=_CALLS_AT_ONCE)
-        return [*map(self._answer, self.model.batch(self._asked(inputs), config, return_exceptions=True))]
+        """`abatch` for code that is not async, with a few calls at a time."""
+        return run_blocking(self._answers(inputs, _CALLS_AT_ONCE))
 
     async def abatch(self, inputs: Sequence[LanguageModelInput]) -> list[AIMessage]:
-        """`batch` for async code, with all the calls at once."""
-        return [*map(self._answer, await self.model.abatch(self._asked(inputs), return_exceptions=True))]
+        """A reply to each input, with all the calls at once. Raises `ModelFailed` if one fails."""
+        return await self._answers(inputs, len(inputs))
 
-    def _asked(self, inputs: Sequence[Any]) -> list[LanguageModelInput]:
-        asked: list[LanguageModelInput] = []
-        for each in inputs:
-            *earlier, last = convert_to_messages([each] if isinstance(each, str) else each)
-            asked.append([*earlier, HumanMessage(f"{_BE_BRIEF}\n{last.text}") if self._brief else last])
-        return asked
+    async def _answers(self, inputs: Sequence[LanguageModelInput], at_once: int) -> list[AIMessage]:
+        asked = [*map(_briefly, inputs)] if self._brief else inputs
+        return [*map(_as_from_flan_t5, await NamedModel(self.model_id, self.model).replies(asked, at_once))]
 
-    def _answer(self, message: Any) -> AIMessage:
-        """The reply without its thinking, and with a `finish_reason` as `FlanT5` words it."""
-        if isinstance(message, Exception):  # it says nothing about a policy, so it must not count as a miss
-            raise TurnBudgetError(f"{self.model_id} failed: {type(message).__name__}: {message}") from message
-        reply = answer_in([message])
-        ending = {"finish_reason": "length" if reply.cut_off else "stop"}
-        return AIMessage(
-            reply.text,
-            response_metadata=getattr(message, "response_metadata", {}) | ending,
-            usage_metadata=getattr(message, "usage_metadata", None),
-        )
+
+def _briefly(prompt: Any) -> LanguageModelInput:
+    *earlier, last = convert_to_messages([prompt] if isinstance(prompt, str) else prompt)
+    return [*earlier, HumanMessage(f"{_BE_BRIEF}\n{last.text}")]
+
+
+def _as_from_flan_t5(message: AIMessage) -> AIMessage:
+    """The reply without its thinking, and with a `finish_reason` as `FlanT5` words it."""
+    reply = answer_in([message])
+    ending = {"finish_reason": "length" if reply.cut_off else "stop"}
+    return AIMessage(
+        reply.text,
+        response_metadata=getattr(message, "response_metadata", {}) | ending,  # a chain may give a string
+        usage_metadata=getattr(message, "usage_metadata", None),
+    )
 
 
 Reader = FlanT5 | ChatReader

@@ -1,23 +1,45 @@
-"""Load the chat model that a command names."""
+"""The chat model that a command names: loading it, and putting prompts to it."""
 
 import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 
 from turnbudget.evals.reply_cache import ReplyCache
-from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.errors import InvalidInput, TurnBudgetError
+from turnbudget.policies._summaries.model import encodable
 
 _FORMS = "give MODULE:NAME, as in my_models:chat, or provider:model, as in openai:gpt-5"
 _KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
+
+
+class ModelFailed(TurnBudgetError):
+    """The model raised an error in place of a reply. That says nothing of a policy, so it is no miss."""
+
+
+class NamedModel(NamedTuple):
+    name: str
+    """As the command line gave it."""
+    chat: BaseChatModel
+
+    async def replies(self, inputs: Sequence[LanguageModelInput], at_once: int = 4) -> list[AIMessage]:
+        """A reply to each input. Raises `ModelFailed` once all calls have ended, so the others are cached."""
+        # A log may hold text that was cut inside an emoji.
+        sendable = [encodable(each) if isinstance(each, str) else each for each in inputs]
+        replies = await self.chat.abatch(sendable, {"max_concurrency": at_once}, return_exceptions=True)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise ModelFailed(f"{self.name} failed: {type(reply).__name__}: {reply!s:.300}") from reply
+        return replies
 
 
 def load_model(

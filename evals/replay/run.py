@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from turnbudget.evals.replay.facts.asking import ModelFailed
+from turnbudget.evals.models import ModelFailed, NamedModel
 from turnbudget.evals.replay.facts.file import Label
 from turnbudget.evals.replay.facts.reader import Answer, Reader
 from turnbudget.evals.replay.play import Played, Player, play_untrimmed
 from turnbudget.evals.replay.recorded import LabelledTurn, RecordedRun, read_run
 from turnbudget.evals.replay.report import Comparison, Inputs, Replay, Scope, compare
-from turnbudget.evals.replay.settings import Limit, NamedModel, Settings
+from turnbudget.evals.replay.settings import Limit, Settings
 from turnbudget.evals.schema import digest
 from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.counting.loading import counter_loader

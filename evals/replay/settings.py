@@ -2,7 +2,7 @@
 
 import warnings
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -10,9 +10,6 @@ from turnbudget.evals.schema import Schema, require_distinct
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger.entry import Usage
 from turnbudget.harness.request.policy import resolve
-
-if TYPE_CHECKING:
-    from langchain_core.language_models import BaseChatModel
 
 LEAST_ROOM = 400  # a share of a very short run would not hold one step
 SWEEP = (0.5, 1.5, 2, 3)
@@ -59,12 +56,6 @@ class Prices(Schema):
         cached = min(usage.cache_read_tokens, usage.input_tokens)
         read = self.cache_read * cached + self.cache_write * (usage.input_tokens - cached)
         return self.price * (read + self.output * usage.output_tokens) / 1_000_000
-
-
-class NamedModel(NamedTuple):
-    name: str
-    """As the command line gave it."""
-    chat: "BaseChatModel"
 
 
 class Settings(Schema):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from turnbudget.evals.replay.facts.asking import replies_to
+from turnbudget.evals.models import NamedModel
 from turnbudget.evals.replay.facts.file import Fact
-from turnbudget.evals.replay.settings import NamedModel
 from turnbudget.evals.replay.wording import as_transcript, has_words, words_of
 from turnbudget.harness.conversation.message import Message
+from turnbudget.harness.formats.replies import answer_in
 
 # The question comes last, so that the questions on one request share a cached prefix.
 QUESTION = """\
@@ -50,7 +50,7 @@ class Reader:
         """Raises `ModelFailed` if a call does."""
         transcript = as_transcript(messages)
         prompts = [QUESTION.format(transcript=transcript, question=fact.question) for fact in facts]
-        replies = await replies_to(prompts, self._model)
+        replies = await self._ask(prompts)
         return [
             Answer(text, await self._grade(fact, text)) for fact, text in zip(facts, replies, strict=True)
         ]
@@ -64,9 +64,12 @@ class Reader:
             GRADING.format(question=fact.question, expected=fact.answer, answer=given)
             for given in (answer, DECOY)
         ]
-        verdict, on_decoy = map(_verdict, await replies_to(prompts, self._model))
+        verdict, on_decoy = map(_verdict, await self._ask(prompts))
         # A weak model calls everything correct, which would pass any gate.
         return verdict if on_decoy is False else None
+
+    async def _ask(self, prompts: Sequence[str]) -> list[str]:
+        return [answer_in([reply]).text for reply in await self._model.replies(prompts)]
 
 
 def _verdict(reply: str) -> bool | None:

@@ -14,7 +14,7 @@ from turnbudget.cli.model_options import BaseUrl, CacheFolder, ModelName, NoCach
 from turnbudget.harness.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from turnbudget.evals.replay.settings import NamedModel
+    from turnbudget.evals.models import NamedModel
     from turnbudget.harness.files.recordings import Recording
 
 
@@ -29,8 +29,8 @@ def label(
 ) -> None:
     """Have a model draft the facts of each run, and print them for `eval replay --facts`."""
 
+    from turnbudget.evals.models import NamedModel
     from turnbudget.evals.replay.run import only_runs
-    from turnbudget.evals.replay.settings import NamedModel
     from turnbudget.evals.schema import require_distinct
     from turnbudget.harness.files.recordings import read_recordings
 
@@ -51,7 +51,7 @@ def label(
 
 async def _label_each(recordings: Sequence["Recording"], model: "NamedModel", most: int, log: Console) -> int:
     """Prints each run's line as soon as it is drafted, and returns how many runs got none."""
-    from turnbudget.evals.replay.facts.asking import ModelFailed
+    from turnbudget.evals.models import ModelFailed
     from turnbudget.evals.replay.facts.drafting import draft
     from turnbudget.evals.replay.run import read_runs
     from turnbudget.harness.counting.counter import Counter

@@ -74,12 +74,13 @@ def replay(
 ) -> None:
     """Replay recorded runs under each policy: what survives, what it costs, and whether that will do."""
 
+    from turnbudget.evals.models import NamedModel
     from turnbudget.evals.replay.gates.baseline import Baseline
     from turnbudget.evals.replay.gates.gate import Gate
     from turnbudget.evals.replay.gates.requirement import Requirement
     from turnbudget.evals.replay.plot import check_destination, draw
     from turnbudget.evals.replay.run import replay_all
-    from turnbudget.evals.replay.settings import NamedModel, Settings, installed_policies
+    from turnbudget.evals.replay.settings import Settings, installed_policies
     from turnbudget.evals.replay.tables import overview
 
     is_one_file = transcripts is not None and not transcripts.is_dir()
