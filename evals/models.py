@@ -43,7 +43,12 @@ class NamedModel(NamedTuple):
 
 
 def load_model(
-    spec: str, base_url: str | None = None, cache: Path | None = None, *, window: int | None = None
+    spec: str,
+    base_url: str | None = None,
+    cache: Path | None = None,
+    *,
+    window: int | None = None,
+    option: str = "--model",
 ) -> BaseChatModel:
     """The LangChain chat model that `spec` names.
 
@@ -53,6 +58,7 @@ def load_model(
         base_url: The address of the provider's server, such as a local one.
         cache: The folder that keeps the replies. Without it, every call reaches the model.
         window: The tokens that the model takes, in place of what its profile says.
+        option: The one that gave `spec`, for an error to name.
 
     Raises:
         InvalidInput: The model, or a package that it needs, cannot be loaded.
@@ -60,9 +66,9 @@ def load_model(
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # an installed command does not look there
     if _names_a_provider(spec):
-        model = _from_provider(spec, base_url)
+        model = _from_provider(spec, base_url, option)
     else:
-        model = _from_module(spec)
+        model = _from_module(spec, option)
         if base_url is not None:
             raise InvalidInput(
                 f"--base-url goes with provider:model; set the address of {spec} in its module"
@@ -89,12 +95,12 @@ def _names_a_provider(spec: str) -> bool:
     return not (module and module.origin and Path(module.origin) in own_files)
 
 
-def _from_provider(spec: str, base_url: str | None) -> BaseChatModel:
+def _from_provider(spec: str, base_url: str | None, option: str) -> BaseChatModel:
     from langchain.chat_models import init_chat_model
 
     provider, _, name = spec.partition(":")
     if not name.strip():
-        raise InvalidInput(f"--model {spec}: the model's name is missing; {_FORMS}")
+        raise InvalidInput(f"{option} {spec}: the model's name is missing; {_FORMS}")
     options: dict[str, Any] = {}
     if base_url is not None:
         if not base_url.lower().startswith(("http://", "https://")):
@@ -105,7 +111,7 @@ def _from_provider(spec: str, base_url: str | None) -> BaseChatModel:
     try:
         model: BaseChatModel = init_chat_model(name, model_provider=provider, **options)
     except Exception as error:  # LangChain names a missing package, and each SDK has errors of its own
-        raise InvalidInput(f"--model {spec}: {error}") from error
+        raise InvalidInput(f"{option} {spec}: {error}") from error
     if "base_url" in (getattr(model, "model_kwargs", None) or {}):
         raise InvalidInput(
             f"--base-url: {provider} takes none; build the model yourself and give MODULE:NAME"
@@ -113,19 +119,19 @@ def _from_provider(spec: str, base_url: str | None) -> BaseChatModel:
     return model
 
 
-def _from_module(spec: str) -> Any:
+def _from_module(spec: str, option: str) -> Any:
     try:
         found = pkgutil.resolve_name(spec)
         model = found() if isinstance(found, type) or not hasattr(found, "ainvoke") else found
     except Exception as error:  # the user's own code runs here
         if not find_spec("langchain"):
             raise InvalidInput(
-                f"--model {spec}: provider:model needs the 'langchain' extra, and as MODULE:NAME it fails "
+                f"{option} {spec}: provider:model needs the 'langchain' extra, and as MODULE:NAME it fails "
                 f"({error}); {_FORMS}"
             ) from error
-        raise InvalidInput(f"--model {spec}: {error}; {_FORMS}") from error
+        raise InvalidInput(f"{option} {spec}: {error}; {_FORMS}") from error
     if not hasattr(model, "ainvoke"):
-        raise InvalidInput(f"--model {spec}: it gives a {type(model).__name__}, not a LangChain chat model")
+        raise InvalidInput(f"{option} {spec}: it gives a {type(model).__name__}, not a LangChain chat model")
     return model
 
 

@@ -32,13 +32,16 @@ _NEXT_CALL: Cells = {
     "x full": lambda row: f"{row.relative_cost:.2f}",
     "refused": lambda row: f"{row.refused:,}",
 }
-_KEPT = "kept: facts whose evidence is shown word for word. "
-_ANSWERED = "answered: the reader's correct answers from the request alone. "
-_LEGEND = (
-    "said: the user's and the agent's keywords that are still shown. fit: within budget, with the task, "
-    "pins, newest step and next tool. visible, recov., lost: the next call's values are all shown, or can be "
-    "recalled by a handle, or not. ready: fit and visible. tokens: a mean request. cost: all input with a "
-    "prompt cache, and the policy's own calls. A refused build is a miss, and is charged as if untrimmed."
+_MEANING_LEGEND = {
+    "kept": "kept: facts whose evidence is shown word for word.",
+    "answered": "answered: the reader's correct answers from the request alone.",
+    "said": "said: the user's and the agent's keywords that are still shown.",
+}
+_NEXT_CALL_LEGEND = (
+    "fit: within budget, with the task, pins, newest step and next tool. visible, recov., lost: the next "
+    "call's values are all shown, or can be recalled by a handle, or not. ready: fit and visible. tokens: a "
+    "mean request. cost: all input with a prompt cache, and the policy's own calls. A refused build is a "
+    "miss, and is charged as if untrimmed."
 )
 _CAVEAT = "These are proxies, not task success."
 _NO_FACTS = (
@@ -57,12 +60,13 @@ def overview(replay: Replay, limits: Sequence[Limit]) -> Iterator[RenderableType
         f"Price: {prices.price:g} a million tokens; "
         f"cache read x{prices.cache_read:g}, write x{prices.cache_write:g}.\n"
     )
-    is_measured = {"kept": bool(replay.facts), "answered": has_reader, "said": True}
+    comparisons = [comparison for comparison in replay.comparisons if comparison.limit in limits]
+    has_speech = any(comparison.untrimmed.said is not None for comparison in comparisons)
+    is_measured = {"kept": bool(replay.facts), "answered": has_reader, "said": has_speech}
     meaning = {heading: cell for heading, cell in _MEANING.items() if is_measured[heading]}
-    for comparison in replay.comparisons:
-        if comparison.limit in limits:
-            yield from _comparison(comparison, meaning, replay.facts)
-    yield Text("".join([_KEPT if replay.facts else "", _ANSWERED if has_reader else "", _LEGEND]), "dim")
+    for comparison in comparisons:
+        yield from _comparison(comparison, meaning, replay.facts)
+    yield Text(" ".join([*(_MEANING_LEGEND[heading] for heading in meaning), _NEXT_CALL_LEGEND]), "dim")
     yield Text(_CAVEAT, "dim")
     if not replay.facts:
         yield Text(f"\n{_NO_FACTS}", "yellow")
@@ -74,6 +78,8 @@ def _comparison(comparison: Comparison, meaning: Cells, facts: int) -> Iterator[
         f"of those, needing earlier values: {comparison.turns_needing_values:,}",
         "bold",
     )
+    if not comparison.turns_over_budget:
+        yield Text("Only turns over budget are scored. To compare policies, give a lower --budget.", "yellow")
     rows = (comparison.untrimmed, *comparison.policies)
     if facts or comparison.untrimmed.said is not None:
         yield from _meaning(comparison, meaning, facts)

@@ -41,18 +41,21 @@ def chosen_model(
     cache: Path | None = None,
     no_cache: bool = False,
     window: int | None = None,
+    option: str = "--model",
 ) -> "BaseChatModel | None":
     """The model that these options name, or None without `--model`. Pass either on to `resolve`."""
     if cache and no_cache:
         raise InvalidInput("give --cache or --no-cache, not both")
     if name is None:
-        for option, value in (("--base-url", base_url), ("--model-window", window)):
+        for other, value in (("--base-url", base_url), ("--model-window", window)):
             if value is not None:
-                raise InvalidInput(f"{option} needs --model")
+                raise InvalidInput(f"{other} needs {option}")
         return None
     from turnbudget.evals.models import load_model  # slow to import
 
-    return load_model(name, base_url, None if no_cache else cache or DEFAULT_CACHE, window=window)
+    return load_model(
+        name, base_url, None if no_cache else cache or DEFAULT_CACHE, window=window, option=option
+    )
 
 
 def playbook_reader(name: str | None, base_url: str | None, cache: Path | None, no_cache: bool) -> "Reader":

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from support import FORMATS, ROOT, SHARED, command, needs_shared, prose
+from support.replays import run_eval, save
 from turnbudget.evals.replay.plot import draw
 from turnbudget.evals.replay.run import replay_all
 from turnbudget.evals.replay.settings import Limit, Settings, installed_policies
@@ -167,6 +168,24 @@ def test_the_command_shows_every_policy_on_a_file_in_80_columns(monkeypatch):
     assert "not task success" in done.stdout
     assert "give --facts" in " ".join(done.stdout.split())
     assert "…" not in done.stdout
+
+
+@pytest.mark.parametrize(("budget", "is_tested"), [(300, True), (10**6, False)])
+def test_the_tables_explain_only_what_they_show(tmp_path, budget, is_tested):
+    chat = FORMATS["openai"]
+    talk = [chat.user("Plan the move."), chat.user("Never book a Friday."), *run_needing(chat)[1:]]
+    runs = save(tmp_path / "runs.jsonl", {"messages": talk})
+    shown = " ".join(run_eval("replay", runs, "--policy", "protected", "--budget", budget).stdout.split())
+    assert ("policy said" in shown, "said: " in shown) == (is_tested, is_tested)
+    assert ("lower --budget" in shown) != is_tested
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [((), "so give one"), (("absent",), "absent: [Nn]o such"), (("-",), "is not one")]
+)
+def test_days_without_a_folder_names_what_is_wrong(path, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        run_eval("replay", *path, "--days", 7)
 
 
 def test_the_command_writes_json_and_a_plot(tmp_path):

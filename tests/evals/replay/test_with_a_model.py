@@ -164,3 +164,8 @@ def test_a_run_that_gets_no_facts_fails_the_draft_but_loses_no_other():
         done = label_by(server, "--no-cache")
     assert (done.exit_code, json.loads(done.stdout)["id"]) == (1, "c")
     assert all(said in done.stderr for said in ("a: the reply holds no facts", "Too long.", "2 of 3 runs"))
+
+
+def test_a_reader_that_cannot_be_loaded_is_named_by_its_own_option():
+    with pytest.raises(InvalidInput, match=r"^--reader absent:chat: "):
+        replay("--reader=absent:chat")

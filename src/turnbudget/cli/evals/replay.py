@@ -112,7 +112,7 @@ def replay(
     if model and not any(map(needs_model, settings.policies)):
         raise InvalidInput("--model needs a --policy that uses it, such as summarize")
     chat = chosen_model(model, None if reader and not model else base_url, cache, no_cache, model_window)
-    reading = chosen_model(reader, base_url, cache, no_cache) if reader else None
+    reading = chosen_model(reader, base_url, cache, no_cache, option="--reader") if reader else None
 
     log = Console(stderr=True, soft_wrap=True)
     if transcripts is None:
@@ -156,8 +156,11 @@ def _runs_and_labels(
     from turnbudget.harness.files.recordings import read_recordings
 
     if transcripts is None:
+        if days:
+            raise InvalidInput("--days chooses among the files of a folder, so give one")
         transcripts, facts = fixture("replay/runs.json"), facts or fixture("replay/facts.json")
-    recordings = read_recordings(transcripts, days)
+    is_missing = str(transcripts) != "-" and not transcripts.exists()  # which is then the error to report
+    recordings = read_recordings(transcripts, None if is_missing else days)
     labels = read_labels(facts, recordings) if facts else []
     if not ids:
         return recordings, labels

@@ -39,10 +39,7 @@ def chosen_judge(name: str | None, base_url: str | None, no_cache: bool) -> Judg
         if base_url is not None:
             raise InvalidInput("--base-url needs --judge provider:model")
         return as_judge(name) if name else None
-    try:
-        return as_judge(chosen_model(name, base_url, no_cache=no_cache))
-    except InvalidInput as error:
-        raise InvalidInput(str(error).replace("--model ", "--judge ", 1)) from error
+    return as_judge(chosen_model(name, base_url, no_cache=no_cache, option="--judge"))
 
 
 def run_judge(judge: Judge, contents: Contents, ledger: Path | None) -> list[Judged]:
