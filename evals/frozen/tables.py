@@ -1,7 +1,7 @@
 """A report as text for the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from rich import box
 from rich.console import RenderableType
@@ -31,6 +31,10 @@ _HEADINGS = (
     "pins\nlost",
     "ms",
 )
+_BY_KIND: Mapping[str, Callable[[Row], int]] = {
+    "exact answers": lambda row: row.exact,
+    "tasks that kept their evidence": lambda row: round(row.evidence_retained * row.tasks),
+}
 
 
 def overview(report: Report, width: int, *, by_kind: bool = True) -> Iterator[RenderableType]:
@@ -47,8 +51,11 @@ def overview(report: Report, width: int, *, by_kind: bool = True) -> Iterator[Re
     yield Text()
     yield from (_plain(finding, "bold") for finding in findings(report))
     if by_kind:
-        yield Text("\nBy kind: exact answers / tasks that kept their evidence\n", "bold")
-        yield from _kind_tables(shown, width)
+        yield Text()
+        for title, passed in _BY_KIND.items():
+            for table in _kind_tables(shown, passed, width):
+                yield Text(f"By kind of task: {title}", "bold")
+                yield table
 
 
 def findings(report: Report) -> Iterator[str]:
@@ -107,7 +114,7 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"Replies from the cache, and so not timed: {cached} of {len(answered)}."
 
 
-def _kind_tables(report: Report, width: int) -> Iterator[RenderableType]:
+def _kind_tables(report: Report, passed: Callable[[Row], int], width: int) -> Iterator[Table]:
     """A column for each kind, in as many tables as the width needs."""
     settings = [row.setting for row in report.summary]
     columns: dict[str | None, list[str]] = {}
@@ -116,7 +123,7 @@ def _kind_tables(report: Report, width: int) -> Iterator[RenderableType]:
         heading = f"{row.kind}".replace("_", "\n") + f"\nof {row.tasks}"
         column = columns.setdefault(row.kind, [heading, *["-"] * len(settings)])
         if row.setting in places:
-            column[places[row.setting]] = f"{row.exact}/{round(row.evidence_retained * row.tasks)}"
+            column[places[row.setting]] = str(passed(row))
 
     pages: list[list[list[str]]] = []
     room = 0

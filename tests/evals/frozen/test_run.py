@@ -117,6 +117,14 @@ def test_the_tables_lose_nothing_to_the_width(report, width):
     assert "full:512: 1 of 3 builds were refused" in text
 
 
+def test_each_table_by_kind_has_one_measure_and_its_title(report):
+    row = report.summary[0].model_copy(update={"kind": "late", "exact": 1, "evidence_retained": 0.667})
+    only = report.model_copy(update={"summary": [row], "by_kind": [row], "ceiling": None})
+    _, exact, evidence = printed(tables.overview(only, 80)).split("By kind of task: ")
+    assert exact.startswith("exact answers") and exact.split()[-2:] == ["full:512", "1"]
+    assert evidence.startswith("tasks that kept their evidence") and evidence.split()[-1] == "2"
+
+
 def test_facts_are_listed_for_each_task(report):
     text = printed(tables.facts(report), 200)
     assert "[n1] Never put sesame in anything for the nursery." in text

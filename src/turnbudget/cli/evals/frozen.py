@@ -35,7 +35,7 @@ def run(
     warmup: Annotated[int, typer.Option(min=0, help="Untimed batches to run first.")] = 0,
     shuffle_seed: Annotated[int | None, typer.Option(help="Shuffle the batches with this seed.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts in a batch; 1 times each alone.")] = 8,
-    brief: Annotated[bool, typer.Option("--brief", help="Leave out the table by kind of task.")] = False,
+    brief: Annotated[bool, typer.Option("--brief", help="Leave out the tables by kind of task.")] = False,
     model: ModelName = None,
     base_url: BaseUrl = None,
     window: ModelWindow = None,
