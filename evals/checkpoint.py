@@ -27,7 +27,7 @@ class Checkpoint:
             from transformers.utils.hub import cached_file
         except ImportError as error:
             raise ModelUnavailable(
-                f"a local model needs torch and transformers ({error}): pip install 'turnbudget[local]'"
+                f"a local model needs torch and transformers ({error}): install the 'local' extra"
             ) from None
         try:
             with _LOADING, _quietly():

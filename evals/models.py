@@ -126,8 +126,8 @@ def _from_module(spec: str, option: str) -> Any:
     except Exception as error:  # the user's own code runs here
         if not find_spec("langchain"):
             raise InvalidInput(
-                f"{option} {spec}: provider:model needs the 'langchain' extra, and as MODULE:NAME it fails "
-                f"({error}); {_FORMS}"
+                f"{option} {spec}: as MODULE:NAME it fails ({error}), and provider:model needs langchain: "
+                "install the 'langchain' extra"
             ) from error
         raise InvalidInput(f"{option} {spec}: {error}; {_FORMS}") from error
     if not hasattr(model, "ainvoke"):

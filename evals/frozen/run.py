@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import AIMessage
 from tokenizers import Tokenizer
 
-from turnbudget.evals.chat_reader import ChatReader, Reader
+from turnbudget.evals.chat_reader import Reader
 from turnbudget.evals.flan_t5 import FlanT5
 from turnbudget.evals.frozen.cells import Cell, Response, Timing
 from turnbudget.evals.frozen.protocol import CEILING, Protocol, offered
@@ -38,19 +38,11 @@ async def evaluate(
     task_set: TaskSet,
     protocol: Protocol,
     schedule: Schedule,
-    *,
-    model_folder: Path | None = None,
-    reader: ChatReader | None = None,
+    model: Reader,
     advance: Callable[[int], None] = lambda trials: None,
 ) -> Report:
-    """Measure with `reader`, or else the protocol's model. `advance` is told of each timed batch."""
+    """Measure with `model`, the one that the protocol names. `advance` is told of each timed batch."""
     started, clock = datetime.now(UTC), perf_counter()
-    protocol.check_policies(reader.model if reader else None)
-    model: Reader
-    if reader:
-        model = reader
-    else:
-        model = await in_thread(_flan_t5, protocol, model_folder, schedule.batch_size)
     measured = await _measure(model, task_set.tasks, protocol, schedule, advance)
     cells = [cell for cell in measured if cell.setting != CEILING]
     best = [cell for cell in measured if cell.setting == CEILING]
@@ -76,9 +68,10 @@ async def evaluate(
     )
 
 
-def _flan_t5(protocol: Protocol, folder: Path | None, batch_size: int) -> FlanT5:
+def load_flan_t5(protocol: Protocol, schedule: Schedule, folder: Path | None = None) -> FlanT5:
+    """The protocol's model, from `folder` or else the hub."""
     options = protocol.model_dump(include={"revision", "input_limit", "max_new_tokens"}, exclude_none=True)
-    return FlanT5(model_id=folder or protocol.model_id, batch_size=batch_size, **options)
+    return FlanT5(model_id=folder or protocol.model_id, batch_size=schedule.batch_size, **options)
 
 
 async def _measure(

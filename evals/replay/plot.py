@@ -28,7 +28,7 @@ def check_destination(path: Path) -> None:
     if path.is_dir():
         raise InvalidInput(f"{path} is a folder: give the plot a file name")
     if not importlib.util.find_spec("matplotlib"):
-        raise InvalidInput("a plot needs matplotlib: pip install 'turnbudget[plot]'")
+        raise InvalidInput("a plot needs matplotlib: install the 'plot' extra")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 

@@ -3,7 +3,7 @@ import pytest
 from turnbudget.evals.flan_t5 import FlanT5
 from turnbudget.evals.frozen.protocol import default_protocol
 from turnbudget.evals.frozen.report import Schedule
-from turnbudget.evals.frozen.run import evaluate
+from turnbudget.evals.frozen.run import evaluate, load_flan_t5
 from turnbudget.evals.frozen.tasks import TaskSet, frozen_tasks
 
 
@@ -22,7 +22,7 @@ def few_tasks():
 async def report(few_tasks):
     """A real run whose cells cover every outcome."""
     protocol = default_protocol().with_settings("full:512,recent:128,retrieval:128,filter(prefix='Zz'):128")
-    return await evaluate(few_tasks, protocol, Schedule())
+    return await evaluate(few_tasks, protocol, Schedule(), load_flan_t5(protocol, Schedule()))
 
 
 @pytest.fixture

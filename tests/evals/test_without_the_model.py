@@ -49,7 +49,7 @@ def test_verify_fails_an_altered_report_and_names_the_cell(report_file):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["run"], "pip install 'turnbudget[local]'"),
+        (["run"], "install the 'local' extra"),
         # These come before the model is loaded, or they would get the message above.
         (["run", "--out", "torn.json"], "torn.json already exists"),
         (["run", "--out", "."], "not a regular file"),
@@ -65,4 +65,4 @@ def test_mistakes_get_a_plain_message(tmp_path, arguments, cause):
     done = python(WITHOUT_EXTRA, "eval", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert cause in done.stderr
-    assert "Traceback" not in done.stderr
+    assert done.stderr.startswith("error: ")

@@ -240,11 +240,11 @@ for name in ("langchain", "pydantic_ai", "openai_agents", "opentelemetry"):
     try:
         importlib.import_module(f"turnbudget.integrations.{name}")
     except ImportError as error:
-        print(str(error).split()[-1])
+        print(str(error).rpartition(": ")[2])
 """
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     extras = ("langchain", "pydantic-ai", "openai-agents", "opentelemetry")
-    assert said.split() == [f"'turnbudget[{extra}]'" for extra in extras]
+    assert said.splitlines() == [f"install the '{extra}' extra" for extra in extras]
 
 
 @needs_shared

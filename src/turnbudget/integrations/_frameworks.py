@@ -20,8 +20,8 @@ def from_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        advice = f"pip install --upgrade 'turnbudget[{extra}]'"
-        raise ImportError(f"this integration needs the {extra} extra ({error}): {advice}") from error
+        cause = f"this integration's framework is missing or too old ({error})"
+        raise ImportError(f"{cause}: install the '{extra}' extra") from error
 
 
 def require_session(hook: Hook, options: Mapping[str, Any], remedy: str) -> None:

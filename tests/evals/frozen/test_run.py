@@ -8,7 +8,7 @@ from support import SHARED, command, needs_shared
 from turnbudget.evals.frozen import tables
 from turnbudget.evals.frozen.protocol import Protocol, default_protocol
 from turnbudget.evals.frozen.report import Report, Schedule, fresh_path
-from turnbudget.evals.frozen.run import evaluate
+from turnbudget.evals.frozen.run import evaluate, load_flan_t5
 from turnbudget.evals.frozen.summary import summarise
 from turnbudget.evals.frozen.tasks import TaskSet
 from turnbudget.harness.errors import InvalidInput
@@ -86,7 +86,9 @@ def test_the_report_keeps_what_was_sent_and_where_it_came_from(report, report_fi
 async def test_the_schedule_changes_the_order_of_work_but_not_the_results(report, few_tasks):
     protocol, done = default_protocol().with_settings("recent:128,retrieval:128"), []
     schedule = Schedule(repetitions=2, warmup=1, shuffle_seed=3, batch_size=2)
-    again = await evaluate(few_tasks, protocol, schedule, advance=done.append)
+    again = await evaluate(
+        few_tasks, protocol, schedule, load_flan_t5(protocol, schedule), advance=done.append
+    )
     assert sorted(done) == [1] * 6 + [2] * 6  # two settings and the ceiling, twice
     assert done != [2, 1] * 6
     assert [(cell.selection, cell.response) for cell in again.cells] == [
@@ -139,7 +141,8 @@ async def test_auto_answers_every_published_task_and_on_few_tokens_if_it_prunes(
     protocol = Protocol.read(frozen / "published-protocol.json").with_settings(
         "auto:128,auto(prune=True):256"
     )
-    report = await evaluate(TaskSet.read(frozen / "heldout.json"), protocol, Schedule())
+    tasks, schedule = TaskSet.read(frozen / "heldout.json"), Schedule()
+    report = await evaluate(tasks, protocol, schedule, load_flan_t5(protocol, schedule))
     assert [(row.tasks, row.exact, row.attributed) for row in report.summary] == [(12, 12, 12)] * 2
     assert report.summary[1].mean_input_tokens <= 80
 

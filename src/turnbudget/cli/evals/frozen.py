@@ -50,7 +50,7 @@ def run(
     from turnbudget.evals.chat_reader import ChatReader
     from turnbudget.evals.frozen.protocol import Protocol, default_protocol
     from turnbudget.evals.frozen.report import Schedule, check_destination, fresh_path
-    from turnbudget.evals.frozen.run import evaluate
+    from turnbudget.evals.frozen.run import evaluate, load_flan_t5
     from turnbudget.evals.frozen.tasks import TaskSet, frozen_tasks
 
     if tasks and split:
@@ -77,20 +77,15 @@ def run(
         repetitions=repetitions, warmup=warmup, shuffle_seed=shuffle_seed, batch_size=batch_size
     )
 
+    answering = reader or load_flan_t5(plan, schedule, model_folder)
+
     log = Console(stderr=True, soft_wrap=True)
     trials = len(task_set.tasks) * (len(plan.settings) + 1) * repetitions  # with the ceiling
-    log.print(Text(printable(f"Running {trials:,} trials on {model_folder or plan.model_id}")))
+    log.print(Text(printable(f"Running {trials:,} trials on {answering.model_id}")))
     with progress_on(log) as progress:
         bar = progress.add_task("Answering", total=trials)
         report = asyncio.run(
-            evaluate(
-                task_set,
-                plan,
-                schedule,
-                model_folder=model_folder,
-                reader=reader,
-                advance=lambda done: progress.advance(bar, done),
-            )
+            evaluate(task_set, plan, schedule, answering, lambda done: progress.advance(bar, done))
         )
     out = out or fresh_path(Path("out"))
     report.write(out, overwrite=overwrite)
