@@ -40,7 +40,7 @@ def _rivals_among(
     keys = {name: _keys(words[name]) for name, _ in rules}
     # Nearly every key is one rule's alone, and filing those would take most of the time.
     holders = collections.Counter(itertools.chain.from_iterable(keys.values()))
-    by_day = collections.defaultdict(list)
+    by_day: dict[date, list[tuple[Hashable, str]]] = collections.defaultdict(list)
     for name, day in rules:
         by_day[day] += [(key, name) for key in keys[name] if holders[key] > 1]
     newer: dict[Hashable, list[tuple[str, date]]] = {}
