@@ -51,3 +51,16 @@ def test_the_page_has_the_terminals_mean_and_clips_no_label(run, visit):
     page = visit(Path("out.html"))
     assert page.inner_text(".tiles .figure") == total and "with 40 in reserve" in page.inner_text(".tiles")
     assert page.locator("#chart text").evaluate_all("all => all.every((text) => text.getBBox().x >= 0)")
+
+
+@pytest.mark.parametrize(
+    ("cause", "remedy"), [("system", "Most came from changed system text"), (None, "Most came with no cut")]
+)
+def test_the_advice_on_breaks_follows_the_tokens_lost_and_not_the_number_of_breaks(run, cause, remedy):
+    entry = {"policy": "auto", "budget": 1200, "outcome": "fits", "tokens_after": {"messages": 1000}}
+    early = {**entry, "prefix": {"broken": True, "cause": cause}}
+    late = {**entry, "prefix": {"broken": True, "tokens": 900, "cause": cause and "rewrite"}}
+    late["changes"] = [{"ids": ["m9"], "fate": "omitted"}]
+    Path("l").write_text("".join(f"{json.dumps(each)}\n" for each in [early] * 4 + [late] * 6))
+    (advice,) = json.loads(run("ledger", "l", "--json"))["advice"]
+    assert "4,600 tokens came after a break" in advice["detail"] and remedy in advice["detail"]

@@ -88,23 +88,24 @@ def _tools(summary: Summary) -> Iterator[Advice]:
 
 
 def _cache(summary: Summary) -> Iterator[Advice]:
-    sizes, breaks = summary.sizes, summary.cache_breaks
+    """The remedy goes by what the breaks cost: one in the system text loses far more than a late rewrite."""
+    sizes, breaks, uncached = summary.sizes, summary.cache_breaks, summary.sizes.uncached.total()
     requests = sum(each.requests for each in summary.by_unit.values())
-    if breaks >= max(ENOUGH, FREQUENT_BREAKS * requests) and sizes.uncached >= WORTHWHILE * sizes.sent:
+    if breaks >= max(ENOUGH, FREQUENT_BREAKS * requests) and uncached >= WORTHWHILE * sizes.sent > 0:
         session = ", and give a session" if summary.breaks_without_session else ""
-        cause, count = summary.break_causes.most_common(1)[0]
+        cause, lost = sizes.uncached.most_common(1)[0]
         remedy = (
-            "Most breaks came with no cut: look for system text, tools or records that change each turn."
-            if 2 * summary.breaks_without_rewrite > breaks
+            "Most came with no cut: look for system text, tools or records that change each turn."
+            if 2 * sizes.uncached_without_rewrite > uncached
             else f"Cut more at once, and so less often: lower the policy's fill{session}."
         )
-        if 2 * count > breaks:
+        if 2 * lost > uncached:
             remedy = _BREAK_REMEDIES.get(cause, remedy)
         yield Advice(
             "cache_breaks",
             "suggestion",
             f"The prompt's prefix broke on {percent(breaks / requests)} of turns",
-            f"An estimated {sizes.uncached:,} {summary.unit} came after a break, where no cache serves them. "
+            f"An estimated {uncached:,} {summary.unit} came after a break, where no cache serves them. "
             + remedy,
         )
 

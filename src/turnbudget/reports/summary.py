@@ -25,7 +25,9 @@ class Sizes:
     largest: int = 0
     before: Counter[str] = field(default_factory=Counter)
     after: Counter[str] = field(default_factory=Counter)
-    uncached: int = 0  # what followed the point where a prefix broke
+    # What followed the point where a prefix broke, by the break's cause.
+    uncached: Counter[str] = field(default_factory=Counter)
+    uncached_without_rewrite: int = 0
     tools: ToolUse = field(default_factory=ToolUse)
 
     @property
@@ -105,8 +107,7 @@ class Summary:
         self.kinds: Counter[str] = Counter()
         self.policies: Counter[str] = Counter()
         self.problems: dict[str, Problem] = {}
-        self.rewrites = self.cache_breaks = self.breaks_without_rewrite = self.retries = self.outages = 0
-        self.breaks_without_session = 0
+        self.rewrites = self.cache_breaks = self.breaks_without_session = self.retries = self.outages = 0
         self.break_causes: Counter[str] = Counter()
         self.latest_breaks: deque[Break] = deque(maxlen=BREAKS)
         self.by_unit = {"tokens": Sizes(), "characters": Sizes()}
@@ -166,10 +167,10 @@ class Summary:
         self.rewrites += row.rewrite
         if entry.prefix.broken:
             self.cache_breaks += 1
-            self.breaks_without_rewrite += not row.rewrite
             self.breaks_without_session += entry.session is None
             uncached = max(0, row.counted - entry.prefix.tokens)
-            sizes.uncached += uncached
+            sizes.uncached[row.break_cause] += uncached
+            sizes.uncached_without_rewrite += 0 if row.rewrite else uncached
             self.break_causes[row.break_cause] += 1
             self.latest_breaks.append(Break(*row.key, row.turn, row.break_cause, uncached))
         if entry.usage and (reported := row.reported):
