@@ -112,6 +112,8 @@ def test_auxiliary_calls_are_blamed_and_billed_to_their_own_model(run):
     large, small = report(run, "l", "--by", "model")["groups"]
     assert (large["name"], large["turns"], large["tokens"], large["cost"]) == ("large", 0, 1100, 0.225)
     assert (small["turns"], small["auxiliary_tokens"]) == (2, 0)
+    by_turn = report(run, "l", "--compare", "model=small", "model=small")
+    assert by_turn["after"]["auxiliary_tokens"] == 1100 and "count with their turn" in by_turn["notes"][-1]
 
 
 def test_turns_that_failed_unbilled_change_nothing(run):
@@ -356,3 +358,20 @@ def test_the_page_lists_cache_breaks_and_finds_ids_as_it_prints_them(log, page):
     for asked, ids in (("m10..m11", "m10, m11"), ("M10 m11", "m10, m11"), ("10", "m10"), (printed[0],) * 2):
         page.fill("#find", asked)
         assert page.locator("#items .id").all_inner_texts() == [ids]
+
+
+def test_a_subtask_is_no_session_in_the_heading_as_it_is_none_in_the_table(run, log, page):
+    whole, groups = report(run, log), report(run, log, "--by", "session")
+    assert (whole["sessions"], whole["subtask_sessions"], groups["count"]) == (18, 1, 17)
+    for said in (run("ledger", log), page.inner_text("header")):
+        assert "117 turns in 17 sessions, 1 subtask" in said
+    assert "12 of the 17 sessions" in page.inner_text("#chooser")
+
+
+@pytest.mark.parametrize(
+    ("options", "turns", "note"),
+    [([], 21, "with their turns"), (["--session", "long"], 20, "leave their turns out")],
+)
+def test_a_sessions_row_says_whether_its_subtasks_turns_are_in_it(run, log, options, turns, note):
+    found = report(run, log, "--by", "session", *options)
+    assert found["groups"][0]["turns"] == turns and note in found["notes"][-1]

@@ -113,7 +113,7 @@ class LedgerPage:
             compared=compared and {**compared, "tables": tables_of(compared)},
             command=shlex.join(["turnbudget", "ledger", log]),
             warnings=warnings,
-            followed=sum(session is not None for _, session in self._sessions),
+            followed=sum(key[1] is not None and not self._summary.is_subtask(key) for key in self._sessions),
         )
 
     def _tables(self) -> list[dict[str, Any]]:

@@ -34,6 +34,7 @@ def overview(summary: Summary) -> dict[str, Any]:
         "last": summary.last.isoformat() if summary.kinds else None,
         "turns": summary.turns,
         "sessions": summary.sessions,
+        "subtask_sessions": summary.subtask_sessions,
         "other_entries": {kind: count for kind, count in summary.kinds.items() if kind != "turn"},
         "policies": dict(summary.policies.most_common()),
         "problems": {name: problem.entries for name, problem in summary.problems.items()},
@@ -93,7 +94,8 @@ def sentences(report: dict[str, Any]) -> dict[str, str]:
     if report["first"]:
         first, last = (datetime.fromisoformat(report[end]).astimezone(UTC) for end in ("first", "last"))
         parts = [counted(report["turns"], "turn")]
-        parts[0] += f" in {counted(report['sessions'], 'session')}" if report["sessions"] else ""
+        if sessions := report["sessions"] - report["subtask_sessions"]:
+            parts[0] += f" in {counted(sessions, 'session')}"
         parts += (counted(count, _KINDS[kind]) for kind, count in report["other_entries"].items())
         end = f"{last:%H:%M}" if last.date() == first.date() else f"{last:%Y-%m-%d %H:%M}"
         times = dict.fromkeys([f"{first:%H:%M}", end])

@@ -115,6 +115,7 @@ class Summary:
         self.auxiliary: dict[str, Calls] = {}
         self.rules: dict[str, Rule] = {}
         self._sessions: set[int] = set()
+        self._subtask_sessions: set[int] = set()
         self._delegated_by_session: LRUCache[Key, int] = LRUCache(LIVE_SESSIONS)
 
     @property
@@ -124,6 +125,14 @@ class Summary:
     @property
     def sessions(self) -> int:
         return len(self._sessions)
+
+    @property
+    def subtask_sessions(self) -> int:
+        """Those of the `sessions` that were a subtask's, which is known only once it has ended."""
+        return len(self._subtask_sessions)
+
+    def is_subtask(self, key: Key) -> bool:
+        return hash(key) in self._subtask_sessions
 
     @property
     def unit(self) -> str:
@@ -144,6 +153,8 @@ class Summary:
             found = _bounded_entry(self.problems, problem, Problem(0, (row.key, 0)))
             found.entries, found.latest = found.entries + 1, (row.key, row.turn)
         self._add_spend(row)
+        if entry.delegation and (ended := hash((entry.tenant, entry.delegation.session))) in self._sessions:
+            self._subtask_sessions.add(ended)
         if row.turn:
             if entry.policy in self.policies or len(self.policies) < NAMES:
                 self.policies[entry.policy] += 1

@@ -32,7 +32,7 @@ class Side:
 
     def __init__(self, name: str, one_session: bool) -> None:
         dimension, equals, self._value = name.partition("=")
-        self.name, self._dimension = name, dimension
+        self.name, self.dimension = name, dimension
         try:
             self._period = None if equals else period_named(name)
         except InvalidInput as error:
@@ -43,7 +43,7 @@ class Side:
         if self._period is not None:
             belongs = self._period.holds(row.time)
         else:
-            belongs = (value_of(row, self._dimension) or "") == self._value
+            belongs = (value_of(row, self.dimension) or "") == self._value
         if belongs:
             self.bill.add(row)
         return belongs
@@ -83,6 +83,8 @@ class Comparison:
             yield f"The two sides overlap: {self._in_both:,} of the entries count in both."
         if not any(side.bill.cost for side in self._sides):
             yield "No entry has a cost. Give the builder prices."
+        if any(side.dimension == "model" and side.bill.tokens("auxiliary") for side in self._sides):
+            yield "Auxiliary calls count with their turn here. --by model counts them for their own model."
         for side in self._sides:
             bill = side.bill
             if bill.unitemised_entries:

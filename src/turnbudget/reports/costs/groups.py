@@ -67,7 +67,8 @@ class Groups:
     """Every token is in one group, so the groups add up to the ledger's summary. Close it after use."""
 
     def __init__(self, by: str) -> None:
-        self.by, self._has_subtasks = by, False
+        self.by = by
+        self._has_subtask_turns = self._has_subtask_totals = False
         self._labels: set[str] = set()
         self._recent: dict[Key, Sequence[float]] = {}
         self._spool = sqlite3.connect("")
@@ -89,8 +90,10 @@ class Groups:
             self._labels.update(entry.labels)
         if self.by == "session":
             if entry.delegation:  # which is written after the subtask's own turns
-                self._has_subtasks = True
-                self._add(row.key, self._take((entry.tenant, entry.delegation.session)))
+                subtask = self._take((entry.tenant, entry.delegation.session))
+                self._add(row.key, subtask)
+                self._has_subtask_turns |= any(subtask)
+                self._has_subtask_totals |= tally.tokens > 0
             self._add(row.key, tally)
         elif self.by == "model" and entry.auxiliary and row.is_itemised:
             self._add_to_each_model(row, tally)
@@ -154,8 +157,10 @@ class Groups:
             yield "No entry has a cost, so the order is by tokens. Give the builder prices."
         elif total["unpriced_tokens"]:
             yield f"The cost leaves out {counted(total['unpriced_tokens'], 'token')} that had no price."
-        if self._has_subtasks:
+        if self._has_subtask_turns:
             yield "A session's row holds its subtasks, with their turns."
+        elif self._has_subtask_totals:
+            yield "The cost and tokens hold what subtasks spent. The other figures leave their turns out."
         if self.by == "day":
             yield "Days are in UTC."
 
