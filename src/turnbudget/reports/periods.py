@@ -57,7 +57,7 @@ def _span(text: str) -> tuple[datetime, datetime]:
     with contextlib.suppress(ValueError):
         day = now.date() - timedelta(_DAYS_AGO[text]) if text in _DAYS_AGO else date.fromisoformat(text)
         start = datetime.combine(day, time(), UTC)
-        return start, start + timedelta(1)
+        return start, start + timedelta(1) if day < date.max else datetime.max.replace(tzinfo=UTC)
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
