@@ -1,11 +1,13 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from support import FORMATS, ROOT, SHARED, command, needs_shared, prose, tool_loop
+from turnbudget.harness.files.terminal import printable
 
 AGENT = ROOT / "fixtures" / "agent.json"
 MARKUP = '</script><img src=x onerror="alert(1)"><!-- {{ 7*7 }} &amp;'
@@ -210,6 +212,19 @@ def test_the_keyboard_reaches_every_choice_and_a_reload_keeps_it(sample, visit):
     shown = page.inner_text("#command")
     page.reload()
     assert page.inner_text("#command") == shown
+
+
+def test_the_page_hides_no_character_that_the_terminal_spells_out(run, visit):
+    hidden = "".join(c for c in map(chr, range(sys.maxunicode)) if printable(c) != c and c != "\r")
+    said = " ".join([*hidden, "\N{GRINNING FACE}"])
+    Path("in.json").write_text(json.dumps([{"role": "user", "content": said}]))
+    run("explore", "in.json", "--policy", "full", "--budget", 90_000, "--html", "out.html")
+    page = visit(Path("out.html"))
+    page.get_by_role("button", name="Show all").click()
+    shown = page.text_content("#received")
+    assert set(shown).isdisjoint(hidden) and "\\udb40\\udc41" in shown and "\N{GRINNING FACE}" in shown
+    page.get_by_text("JSON", exact=True).click()
+    assert json.loads(page.text_content("#received"))["messages"][0]["content"] == said
 
 
 def test_text_stays_text(run, visit):

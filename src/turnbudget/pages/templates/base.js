@@ -18,10 +18,11 @@ function fill(node, ...children) {
   return node;
 }
 
-// Controls and direction overrides are spelt out, so that no text can hide or reorder its neighbours.
-const visible = (text) =>
-  text.replace(/[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g,
-    (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
+// What `printable` spells out in the terminal, so that no text can hide or reorder its neighbours. A carriage
+// return is harmless here. The escapes are JSON's, so that a request shown as JSON can still be copied.
+const ACTIVE = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}\ud800-\udfff]/gu;
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+const visible = (text) => text.replace(ACTIVE, (found) => found.split("").map(escaped).join(""));
 
 // A skip link moves the focus and leaves the address, in which a page may keep its choices.
 for (const link of document.querySelectorAll("a.skip")) {
