@@ -11,7 +11,7 @@ from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.reading import read_message
 
-CHARACTERS = Counter("chars", len)
+CHARACTERS = Counter("chars", len)  # for reading messages where their size does not matter
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,8 @@ class Prefix(BaseModel):
     messages: int = 0
     tokens: int = 0
     broken: bool = False  # the last request is not wholly a prefix of this one
-    cause: str | None = (
-        None  # of a break: "tools", "system", "rules", "records", "notes", "rewrite" or "edit"
-    )
+    # Of a break: "tools", "system", "rules", "records", "notes", "rewrite" or "edit".
+    cause: str | None = None
 
 
 class LedgerEntry(BaseModel):

@@ -14,8 +14,8 @@ from rich.text import Text
 from turnbudget.cli.conversation import records_by_id
 from turnbudget.cli.display import COLOURS, one_line
 from turnbudget.harness.conversation.message import Message
-from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.files.recordings import Recording
+from turnbudget.harness.files.runs import CHARACTERS
 from turnbudget.harness.files.terminal import printable
 from turnbudget.harness.formats.reading import read_message, read_system
 from turnbudget.harness.ledger.cuts import WhatIsLeft, why
@@ -25,13 +25,12 @@ from turnbudget.harness.turn.turn import Built
 from turnbudget.policies._text.quoting import clipped
 
 LONG_RUN = 6  # more neighbours with one fate than this are shown by their ends
-_COUNTER = Counter("chars", len)
 
 
 def show_build(given: Recording, built: Built, console: Console) -> None:
     entry = built.ledger
     console.rule("What the model receives")
-    system = [read_system(built.system, _COUNTER)] if built.system else []
+    system = [read_system(built.system, CHARACTERS)] if built.system else []
     for message in (*system, *map(_read, built.messages)):
         console.print(Text(message.role, "bold"))
         # Indented, so that no line of a message can pass for a role or an outcome.
@@ -106,7 +105,7 @@ def _line_items(entry: LedgerEntry) -> Table:
 
 
 def _read(native: Any) -> Message:
-    return read_message(native, "", _COUNTER)
+    return read_message(native, "", CHARACTERS)
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -172,7 +172,7 @@ def line(row: Row) -> Text:
     if subtask:
         parts.append(f"spent {subtask.spent.tokens:,}, returned {subtask.result_tokens:,}")
     parts += (f"{count:,} {fate}" for fate, count in row.losses().items() if count)
-    parts += [f"cache break ({CHANGED[row.break_cause]})"] if row.built and entry.prefix.broken else []
+    parts += [f"cache break ({CHANGED[row.break_cause]})"] if row.broke_cache else []
     parts += [f"auxiliary {row.auxiliary_tokens:,} tokens"] if entry.auxiliary else []
     parts += [f"retry {entry.retry}"] if entry.retry else []
     parts += [" ".join([row.problem, *entry.missing_required])] if row.problem else []

@@ -14,9 +14,9 @@ from turnbudget.harness.conversation.edits import Edit
 from turnbudget.harness.conversation.items import Item
 from turnbudget.harness.conversation.message import Message
 from turnbudget.harness.conversation.remains import remnants
-from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.errors import BudgetExceeded, PolicyError
 from turnbudget.harness.files.recordings import Recording
+from turnbudget.harness.files.runs import CHARACTERS
 from turnbudget.harness.formats.reading import read_message, read_system
 from turnbudget.harness.ledger.cuts import WhatIsLeft, why
 from turnbudget.harness.ledger.entry import FateChange
@@ -41,7 +41,6 @@ UNLIMITED = 10**12
 _JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")')
 _SHORT_RECORD = 200  # characters
 _SHARED_FROM = 60  # characters; a shorter string is not worth a reference
-_CHARACTERS = Counter("chars", len)
 
 
 @dataclass(frozen=True)
@@ -207,7 +206,7 @@ class Explorer:
         """Its number in the table, and its words."""
         key = f"{read is None}{native!r}"
         if key not in self._read:
-            message = read(native, _CHARACTERS) if read else read_message(native, "", _CHARACTERS)
+            message = read(native, CHARACTERS) if read else read_message(native, "", CHARACTERS)
             number = self._messages((message.role, tuple(self._blocks(message)), self._json(native)))
             self._read[key] = number, " ".join(word for part in message.parts for word in part.text.split())
         return self._read[key]

@@ -176,7 +176,7 @@ class Summary:
                     sums[name] += size
         sizes.tools.add(row)
         self.rewrites += row.rewrite
-        if entry.prefix.broken:
+        if row.broke_cache:
             self.cache_breaks += 1
             self.breaks_without_session += entry.session is None
             uncached = max(0, row.counted - entry.prefix.tokens)

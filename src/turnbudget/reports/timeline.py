@@ -48,7 +48,7 @@ def values_of(row: Row) -> list[int]:
     cached = entry.usage.cache_read_tokens if entry.usage and reported else 0
     return [
         *(1, int(row.built), entry.budget, row.untrimmed, int(row.rewrite)),
-        *(int(row.built and entry.prefix.broken), int(row.problem is not None), int(reported > 0)),
+        *(int(row.broke_cache), int(row.problem is not None), int(reported > 0)),
         *(reported and row.counted, reported, cached),
         row.auxiliary_tokens,
         *[entry.tokens_after.get(name, 0) if row.built else 0 for name in LINES],
