@@ -163,6 +163,7 @@ def test_each_policy_has_a_line_and_the_samples_command_runs_anywhere(sample, ru
     assert len(set(page.locator("#policies dd").all_inner_texts())) == 11
     assert str(ROOT) not in sample.read_text("utf-8") and "/" not in page.inner_text("#command")
     page.get_by_role("radio", name="auto:").check()
+    assert "shortens a task that cannot fit" in page.inner_text("#line")
     printed = run(*shlex.split(page.inner_text("#command"))[1:])
     assert re.search(r"m2 +folded +nothing +the request reached 892 of 310", printed)
     assert re.search(r"m21 +folded +recalled", printed)

@@ -29,8 +29,11 @@ def _line_on(policy: Policy) -> str:
     """Any other policy is described by the first paragraph of its own docstring."""
     kind = type(policy)
     line = _LINES.get(kind) or " ".join(inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0].split())
-    if isinstance(policy, policies.Auto) and policy.model is not None:
-        line += " A model writes a summary beside the quotes."
+    if isinstance(policy, policies.Auto):
+        if policy.keep_task:
+            line += " It shortens a task that cannot fit."
+        if policy.model is not None:
+            line += " A model writes a summary beside the quotes."
     if getattr(policy, "keep_task", True) is False:
         line = line.replace("the task and the pins", "the pins")
     return line or "It has no description."
