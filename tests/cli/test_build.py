@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import ROOT, command
+from support import FORMATS, ROOT, command, tool_loop
 
 AGENT, CONVERSATION = ROOT / "fixtures" / "agent.json", ROOT / "fixtures" / "conversation.json"
 FIT = ["--budget", 500, "--policy", "protected"]
@@ -112,3 +112,12 @@ def test_failure_is_a_plain_message(text, cause):
     done = command("build", "-", *FIT, input=text)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("error: ") and cause in done.stderr
+
+
+@pytest.mark.parametrize("name", ["openai", "anthropic"])
+def test_a_range_pins_each_of_its_messages(name):
+    history = tool_loop(FORMATS[name], 8)[1:]
+    options = ["build", "-", "--budget", 900, "--policy", "protected", "--json", "--pin"]
+    sent = json.loads(command(*options, "m3..m6", input=json.dumps(history)).stdout)["messages"]
+    assert sent[:5] == [history[0], *history[3:7]]
+    assert "--pin m3..6: no such item" in command(*options, "m3..6", input=json.dumps(history)).stderr

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from turnbudget.harness.conversation.items import span_of
 from turnbudget.harness.conversation.records import Record
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.recordings import Format, Recording, read_tools
@@ -46,8 +47,11 @@ def amended(
 
 
 def _with_pins(given: Recording, ids: list[str]) -> Recording:
-    """Ids are as the table shows them. A step is pinned by its first message."""
-    wanted = {name if name.startswith("record:") else name.partition("..")[0] for name in ids}
+    """Ids are as the table shows them. A range such as `m3..m9` pins each of its messages."""
+    wanted = set()
+    for name in ids:
+        span = span_of(name)
+        wanted |= {f"m{index}" for index in range(len(given.messages)) if index in span} or {name}
     messages = {f"m{index}": message for index, message in enumerate(given.messages)}
     records = records_by_id(given)
     if unknown := wanted - messages.keys() - records.keys():
