@@ -34,7 +34,8 @@ def read_recordings(path: FilePath, days: int | None = None) -> list[Recording]:
         folder = read_folder(Path(path), days)
         folder.notes.warn(f"{path}: runs read: {len(folder.runs):,}")
         return [run.recording for run in folder.runs]
-    if days is not None:
+    # A path that is not there is reported as such when it is opened.
+    if days is not None and (str(path) == STANDARD_INPUT or Path(path).exists()):
         raise InvalidInput(f"--days chooses among the files of a folder, and {name_of(path)} is not one")
     found = _open(path, Format.AUTO)
     if isinstance(found, Log):

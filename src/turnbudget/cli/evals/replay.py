@@ -159,8 +159,7 @@ def _runs_and_labels(
         if days:
             raise InvalidInput("--days chooses among the files of a folder, so give one")
         transcripts, facts = fixture("replay/runs.json"), facts or fixture("replay/facts.json")
-    is_missing = str(transcripts) != "-" and not transcripts.exists()  # which is then the error to report
-    recordings = read_recordings(transcripts, None if is_missing else days)
+    recordings = read_recordings(transcripts, days)
     labels = read_labels(facts, recordings) if facts else []
     if not ids:
         return recordings, labels
