@@ -151,9 +151,14 @@ def is_hosted_call(kind: object) -> bool:
 
 def refuse_history_on_server(settings: Fields, names: Sequence[str] = SERVER_HISTORY) -> None:
     if name := next((name for name in names if settings.get(name)), None):
-        raise InvalidInput(
-            f"with {name} the provider holds the history, so it cannot be fitted; send all of it instead"
-        )
+        raise server_history_error(name)
+
+
+def server_history_error(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"with {name} the provider holds the history, so it cannot be counted or fitted; "
+        "send the whole history instead, or make this call without turnbudget"
+    )
 
 
 def is_item(fields: Fields) -> bool:

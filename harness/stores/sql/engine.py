@@ -66,7 +66,7 @@ def make_engine(address: Address) -> Engine:
     try:
         import psycopg  # noqa: F401
     except ImportError:
-        raise InvalidInput("a PostgreSQL store needs turnbudget's 'postgresql' extra") from None
+        raise InvalidInput("a PostgreSQL store needs psycopg: install the 'postgresql' extra") from None
     options |= {"pool_size": CONNECTIONS, "max_overflow": 0, "pool_timeout": address.wait}
     try:
         engine = create_engine(address.url.set(drivername="postgresql+psycopg"), **options)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.formats.adapters.openai_responses import server_history_error
 from turnbudget.harness.request.call import REPLY_LIMITS as REPLY_LIMITS
 from turnbudget.harness.request.call import CallArguments, Sendable, SideRequest
 
@@ -60,10 +60,7 @@ def held_by_server(name: str) -> CallArguments:
     """A request whose history cannot be read. It fails within its turn, so the ledger shows it."""
 
     def history() -> Iterator[Any]:
-        raise InvalidInput(
-            f"with {name}, the provider holds history that cannot be counted or fitted; "
-            "send the whole history instead, or make this call without turnbudget"
-        )
+        raise server_history_error(name)
         yield
 
     return CallArguments(history())  # type: ignore[arg-type]
