@@ -11,7 +11,7 @@ from rich.text import Text
 from turnbudget.evals.replay.play import Miss
 from turnbudget.evals.replay.report import Comparison, Replay, Row
 from turnbudget.evals.replay.settings import Limit
-from turnbudget.harness.files.terminal import printable
+from turnbudget.harness.files.terminal import one_line
 
 Cells = Mapping[str, Callable[[Row], str]]
 """How to write each column's cell, by its heading."""
@@ -55,7 +55,7 @@ def overview(replay: Replay, limits: Sequence[Limit]) -> Iterator[RenderableType
     prices, has_reader = replay.prices, bool(replay.inputs and replay.inputs.reader)
     origins = f" ({'; '.join(replay.fact_origins)})" if replay.fact_origins else ""
     facts = f"Facts: {replay.facts:,}{origins}. " if replay.facts else ""
-    yield _line(f"Runs: {replay.runs:,}. Turns: {replay.turns:,}. {facts}Counter: {replay.counter}.")
+    yield one_line(f"Runs: {replay.runs:,}. Turns: {replay.turns:,}. {facts}Counter: {replay.counter}.")
     yield Text(
         f"Price: {prices.price:g} a million tokens; "
         f"cache read x{prices.cache_read:g}, write x{prices.cache_write:g}.\n"
@@ -86,17 +86,19 @@ def _comparison(comparison: Comparison, meaning: Cells, facts: int) -> Iterator[
     yield _table(rows, _NEXT_CALL)
     for row in comparison.policies:
         if row.calls:
-            yield _line(f"Model calls by {row.policy}: {row.calls:,}, which cost {_money(row.calls_cost)}.")
+            yield one_line(
+                f"Model calls by {row.policy}: {row.calls:,}, which cost {_money(row.calls_cost)}."
+            )
         if row.failed_calls:
-            yield _line(
+            yield one_line(
                 f"Failed calls by {row.policy}: {row.failed_calls:,}. First: {row.first_failure}", "yellow"
             )
     if refusing := next((row for row in comparison.policies if row.refused), None):
-        yield _line(f"First refusal, by {refusing.policy}: {refusing.first_refusal}", "yellow")
+        yield one_line(f"First refusal, by {refusing.policy}: {refusing.first_refusal}", "yellow")
     yield Text()
     for row in comparison.policies:
         if row.misses is not None:
-            yield _line(f"Missed by {row.policy}: {len(row.misses):,}", "bold")
+            yield one_line(f"Missed by {row.policy}: {len(row.misses):,}", "bold")
             for miss in row.misses:
                 yield from _miss(miss)
             yield Text()
@@ -120,19 +122,15 @@ def _table(rows: Sequence[Row], cells: Cells) -> Table:
     for heading in cells:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(_line(row.policy), *(cell(row) for cell in cells.values()))
+        table.add_row(one_line(row.policy), *(cell(row) for cell in cells.values()))
     return table
 
 
 def _miss(miss: Miss) -> Iterator[RenderableType]:
     expected = f" -> {miss.expected}" if miss.expected else ""
-    yield _line(f"{miss.run}, turn {miss.turn}, {miss.what}: {miss.text}{expected}")
+    yield one_line(f"{miss.run}, turn {miss.turn}, {miss.what}: {miss.text}{expected}")
     answered = f"; the reader said {miss.given[:_LONGEST_QUOTE]!r}" if miss.given else ""
-    yield Padding(_line(miss.why + answered, "dim"), (0, 0, 0, 4), expand=False)
-
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(printable(text).replace("\n", "\\n"), style)  # or a user's text could pass for a line of ours
+    yield Padding(one_line(miss.why + answered, "dim"), (0, 0, 0, 4), expand=False)
 
 
 def _percent(share: float | None) -> str:

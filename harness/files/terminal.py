@@ -1,6 +1,10 @@
 """Keeps users' text from acting on a terminal."""
 
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 _ACTIVE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters other than tab and newline
@@ -14,3 +18,10 @@ _ACTIVE = re.compile(
 def printable(text: str) -> str:
     """The text with each character that could act on a terminal, or hide, written as its escape."""
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, style: str = "") -> "Text":
+    """With line breaks spelt out too, or a user's text could pass for a line of ours."""
+    from rich.text import Text  # the library uses `printable` alone, and need not load rich
+
+    return Text(printable(text).replace("\n", "\\n"), style)

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationError
 
 from turnbudget.harness.conversation.message import digest_of
-from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.counting.loading import counter_loader
 from turnbudget.harness.errors import InvalidInput, describe
+from turnbudget.harness.files.runs import CHARACTERS
 from turnbudget.harness.files.terminal import printable
 from turnbudget.harness.formats.adapters.langchain import model_name
 from turnbudget.harness.formats.reading import read_message
@@ -198,9 +198,9 @@ def _quoted_run(messages: Sequence[Any]) -> str:
     """The run as quoted lines. A long one keeps its opening and its end."""
     if isinstance(messages, str | dict):
         raise InvalidInput(f"messages must be a list, not {type(messages).__name__}")
-    counter, lines = Counter("chars", len), []
+    lines = []
     for index, native in enumerate(messages):
-        message = read_message(native, f"m{index}", counter)
+        message = read_message(native, f"m{index}", CHARACTERS)
         said = [(part.role, part.text) for part in message.parts if part.role != "system" and part.text]
         said += [("assistant calls", f"{call.name} {call.arguments}") for call in message.calls]
         lines += [f"{who}: {quoted(clipped(text, PART_CHARACTERS))}" for who, text in said]

@@ -9,14 +9,12 @@ from turnbudget.evals.replay.builds import Refusal, Request, Session, why_eviden
 from turnbudget.evals.replay.recorded import RecordedRun, read_run
 from turnbudget.evals.replay.wording import has_words, shows
 from turnbudget.harness.builder import ContextBuilder
-from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.recordings import Recording, read_recording
+from turnbudget.harness.files.runs import CHARACTERS
 from turnbudget.harness.runtime.threads import run_blocking
 
 __all__ = ["assert_visible"]
-
-_COUNTER = Counter("chars", len)  # only texts are read with it; the builder counts for itself
 
 
 def assert_visible(
@@ -54,10 +52,10 @@ def assert_visible(
         given.system if system is None else system,
         given.records,
     )
-    recorded = run_blocking(read_run(recording, _COUNTER, "chars"))
+    recorded = run_blocking(read_run(recording, CHARACTERS, "chars"))
     name = f"test-{uuid.uuid4().hex}"
     try:
-        faults = run_blocking(_faults(Session(builder, recording, _COUNTER, name), recorded, texts))
+        faults = run_blocking(_faults(Session(builder, recording, CHARACTERS, name), recorded, texts))
     finally:
         builder.delete(name)
     if faults:

@@ -12,11 +12,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from turnbudget.cli.conversation import records_by_id
-from turnbudget.cli.display import COLOURS, one_line
+from turnbudget.cli.display import COLOURS
 from turnbudget.harness.conversation.message import Message
 from turnbudget.harness.files.recordings import Recording
 from turnbudget.harness.files.runs import CHARACTERS
-from turnbudget.harness.files.terminal import printable
+from turnbudget.harness.files.terminal import one_line, printable
 from turnbudget.harness.formats.reading import read_message, read_system
 from turnbudget.harness.ledger.cuts import WhatIsLeft, why
 from turnbudget.harness.ledger.entry import FateChange, LedgerEntry, Outcome

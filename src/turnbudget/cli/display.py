@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.text import Text
 
 from turnbudget.harness.files.terminal import printable
 
@@ -12,10 +11,6 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 COLOURS = {"kept": "green", "shrunk": "yellow", "folded": "cyan", "added": "cyan", "omitted": "red"}
-
-
-def one_line(text: str, style: str = "") -> Text:
-    return Text(printable(text).replace("\n", "\\n"), style)  # or a name could pass for a line of ours
 
 
 def progress_on(log: Console) -> "Progress":

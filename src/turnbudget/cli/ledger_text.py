@@ -10,8 +10,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from turnbudget.cli.display import COLOURS, one_line
-from turnbudget.harness.files.terminal import printable
+from turnbudget.cli.display import COLOURS
+from turnbudget.harness.files.terminal import one_line, printable
 from turnbudget.harness.ledger.cuts import ItemFate, why
 from turnbudget.harness.ledger.entry import FateChange
 from turnbudget.reports.costs.comparison import tables_of

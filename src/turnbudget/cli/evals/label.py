@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from turnbudget.cli.display import one_line
 from turnbudget.cli.model_options import BaseUrl, CacheFolder, ModelName, NoCache, chosen_model
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files.terminal import one_line
 
 if TYPE_CHECKING:
     from turnbudget.evals.models import NamedModel
@@ -54,10 +54,10 @@ async def _label_each(recordings: Sequence["Recording"], model: "NamedModel", mo
     from turnbudget.evals.models import ModelFailed
     from turnbudget.evals.replay.facts.drafting import draft
     from turnbudget.evals.replay.run import read_runs
-    from turnbudget.harness.counting.counter import Counter
+    from turnbudget.harness.files.runs import CHARACTERS
 
     unlabelled = 0
-    for recorded in await read_runs(recordings, Counter("chars", len), "chars"):
+    for recorded in await read_runs(recordings, CHARACTERS, "chars"):
         name = recorded.recording.id
         if not recorded.turns:
             log.print(one_line(f"{name}: skipped, since no assistant message follows a user's"))

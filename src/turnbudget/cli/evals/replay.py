@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console, Group
 
-from turnbudget.cli.display import one_line, progress_on
+from turnbudget.cli.display import progress_on
 from turnbudget.cli.model_options import BaseUrl, CacheFolder, ModelName, ModelWindow, NoCache, chosen_model
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.files.terminal import one_line
 from turnbudget.harness.request.policy import needs_model
 
 if TYPE_CHECKING:
