@@ -62,7 +62,9 @@ class PriceList:
     def __init__(self, given: object) -> None:
         self._published = isinstance(given, str) and given == PUBLISHED
         own = {ANY_MODEL: given} if isinstance(given, Prices) else {} if self._published else given or {}
-        if not (isinstance(own, Mapping) and all(isinstance(each, Prices) for each in own.values())):
+        if not isinstance(own, Mapping) or not all(
+            isinstance(name, str) and isinstance(each, Prices) for name, each in own.items()
+        ):
             expected = f"a Prices, or one for each model's name, or {PUBLISHED!r}"
             raise InvalidInput(f"prices must be {expected}, not {given!r:.60}")
         if self._published and not importlib.util.find_spec("genai_prices"):

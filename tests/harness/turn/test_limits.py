@@ -103,6 +103,7 @@ def test_a_failed_call_is_not_charged_and_a_plain_build_is_by_our_count():
         (lambda: Limits(tokens=-1), "tokens must be a number"),
         (lambda: Prices(input="3", output=1), "input must be a number"),
         (lambda: builder(100, limits=Limits(cost=1)), "needs prices"),
+        (lambda: builder(100, prices={None: PRICES}), "one for each model's name"),
         (lambda: builder(100, limits=Limits(turns=1)).build_sync(HI), "give this call a session"),
         (
             lambda: builder(100, limits=Limits(cost=1), prices={"a": PRICES}).wrap(answer)(
