@@ -5,6 +5,7 @@ and leaves out Anthropic's iterations.
 """
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from turnbudget.harness.formats.adapters import FORMATS
 from turnbudget.harness.formats.base import Reported, Said
 from turnbudget.harness.ledger.entry import Usage
 
+_MOST_TOKENS = 10**15  # a larger count is no real one, and may overflow a price or a store's column
 # Those of LangChain, litellm and pydantic-ai, by name, so that none need be imported.
 _OVERFLOW_CLASSES = {"ContextOverflowError", "ContextWindowExceededError", "ModelContextWindowExceededError"}
 _TOO_LONG = [re.compile(words, re.IGNORECASE) for each in FORMATS for words in each.too_long]
@@ -37,8 +39,18 @@ class Overflow(NamedTuple):
 
 
 def reported_in(reply: Any, earlier: Reported | None = None) -> Reported | None:
-    """From a reply, as an object or a dict, or from an event of a stream whose others gave `earlier`."""
-    return next(filter(None, (each.usage(reply, earlier) for each in FORMATS)), None)
+    """From a reply, as an object or a dict, or from an event of a stream whose others gave `earlier`.
+
+    Malformed usage is a warning and counts as none, since the caller must not lose a reply that is paid for.
+    """
+    try:
+        found = next(filter(None, (each.usage(reply, earlier) for each in FORMATS)), None)
+        if found and any(abs(count) > _MOST_TOKENS for _, count in found.usage):
+            raise OverflowError
+    except Exception as error:  # servers vary, and a wrapped function may return anything
+        warnings.warn(f"a reply's usage could not be read ({type(error).__name__})", stacklevel=1)
+        return None
+    return found
 
 
 def response_id_in(reply: Any) -> str | None:

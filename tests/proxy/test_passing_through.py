@@ -276,7 +276,7 @@ def test_a_number_too_large_for_a_float_stays_json_after_a_cut():
     assert sent.startswith(odd) and len(json.loads(sent)["messages"]) < 20
 
 
-@pytest.mark.filterwarnings("ignore:a reply's usage could not be read", "ignore:a turn is missing")
+@pytest.mark.filterwarnings("ignore:a reply's usage could not be read")
 def test_a_reply_passes_whole_however_odd_its_usage():
     replies = [
         b'{"response": "Hello.", "usage": {"prompt_tokens": 5, "completion_tokens": 1}}',

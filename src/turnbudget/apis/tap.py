@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -52,19 +51,13 @@ class Tap:
         if self._events:
             self._read(self._rest)
         else:
-            self._show(_parsed(self._rest))
+            self._saw(_parsed(self._rest))
         return self._rest if self._hide_usage else b""
 
     def outcome(self) -> BaseException | None:
         if self.failure is not None:
             return StreamError()
         return None if self.complete else GeneratorExit()
-
-    def _show(self, reply: dict[str, Any]) -> None:
-        try:
-            self._saw(reply)
-        except Exception as error:  # servers vary, and the caller must not lose a reply that is paid for
-            warnings.warn(f"a reply's usage could not be read ({type(error).__name__})", stacklevel=1)
 
     def _read_frames(self, chunk: bytes) -> None:
         self._frames.add_data(chunk)
@@ -85,7 +78,7 @@ class Tap:
         self._is_named = self._is_named or names_reply
         event = _parsed(line[5:]) if names_reply or _USAGE_OR_ERROR.search(line) else {}
         if event:
-            self._show(event)
+            self._saw(event)
             error = event.get("error") or field(event, "response", "error")
             if self.failure is None and (error or event.get("type") == "error"):
                 self.failure = error if isinstance(error, dict) else event

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from loopback import ANSWER, chat_server
 from support import FORMATS, builder, dialogue, least_size, prose, text_of
-from turnbudget import BudgetExceeded, ObligationLost, Record, Usage, pin, read_ledger
+from turnbudget import BudgetExceeded, ObligationLost, Prices, Record, Usage, pin, read_ledger
 
 HISTORY = dialogue(FORMATS["langchain"], 20)
 DICTS = dialogue(FORMATS["openai"], 20)
@@ -240,3 +240,16 @@ async def test_a_method_is_wrapped_by_its_parameter_named_messages(fitter):
     agent, fitted = Agent(), fitter.build_sync(DICTS).messages
     assert agent.ask(DICTS) == agent.ask(messages=DICTS, session="s") == (agent, fitted)
     assert await agent.ask_later("x", DICTS) == (agent, fitted)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("odd", [{"iterations": 7}, {"output_tokens": 10**400}])
+def test_a_reply_with_malformed_usage_is_handed_over_with_a_warning(odd, streamed):
+    reply, entries = {"type": "message", "id": "msg_1", "usage": {"input_tokens": 5, **odd}}, []
+    fitter = builder(300, prices=Prices(input=1, output=1), on_turn=entries.append)
+    call = fitter.wrap(lambda messages: iter([reply]) if streamed else reply)
+    with pytest.warns(UserWarning, match="usage could not be read"):
+        (got,) = call(DICTS) if streamed else [call(DICTS)]
+    (entry,) = entries
+    assert got is reply and (entry.usage, entry.error, entry.response_id) == (None, None, "msg_1")
+    assert entry.spend.tokens == entry.tokens
