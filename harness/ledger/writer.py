@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -40,7 +41,8 @@ class LedgerWriter:
             fields = entry.model_dump(mode="json", exclude_none=True)
             line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
             try:
-                self._append(self._path, line)
+                is_stream = self._path.is_fifo() or self._path.is_char_device()
+                (self._send if is_stream else self._append)(self._path, line)
             except InvalidInput as error:  # the file was converted while we ran
                 warnings.warn(str(error), stacklevel=1)
             except OSError as error:
@@ -59,6 +61,11 @@ class LedgerWriter:
             quiet = structlog.wrap_logger(logger, processors=[structlog.processors.JSONRenderer()])
             quiet.info("turn", **entry.model_dump(mode="json"))
 
+    def _send(self, path: Path, line: bytes) -> None:
+        """To a pipe or a terminal, which has no start to check and no end to seek."""
+        with self._lock, open(path, "ab", opener=_open_without_waiting) as stream:
+            stream.write(line)
+
     def _append(self, path: Path, line: bytes) -> None:
         with self._lock, path.open("a+b", buffering=0) as file:
             if file.tell():
@@ -69,6 +76,15 @@ class LedgerWriter:
             written = file.write(line)  # one append, so that processes do not interleave
             if written < len(line):
                 raise OSError(f"only {written:,} of its {len(line):,} bytes could be written")
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe whose reader has left would wait for ever. A slow reader is waited for."""
+    if sys.platform == "win32":
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def _require_utf8(head: bytes, path: Path) -> None:

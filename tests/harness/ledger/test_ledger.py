@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import os
 
 import pytest
 import structlog
@@ -10,6 +11,7 @@ from turnbudget import (
     AuxiliaryCall,
     BudgetExceeded,
     InvalidInput,
+    LedgerEntry,
     Outcome,
     PolicyError,
     Record,
@@ -145,3 +147,14 @@ def test_entries_go_to_the_hosts_structlog_or_else_to_its_logging(caplog):
     with caplog.at_level(logging.INFO, "turnbudget"):
         build([openai.user("Hi.")], 50)
     assert json.loads(caplog.messages[0])["budget"] == 50
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_gets_each_entry_and_warns_once_its_reader_has_left(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        fitter = builder(50, ledger=path)
+        entries = [fitter.build_sync([openai.user("Hi.")], session="s").ledger for _ in range(2)]
+        assert [*map(LedgerEntry.model_validate_json, reader)] == entries
+    with pytest.warns(UserWarning, match="missing from the ledger"):
+        fitter.build_sync([openai.user("Hi.")])
