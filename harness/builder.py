@@ -116,7 +116,7 @@ class ContextBuilder:
             "playbook", playbook, "a Playbook, as in Playbook(path)", isinstance(playbook, RuleSource | None)
         )
         _require("limits", limits, "a Limits", isinstance(limits, Limits | None))
-        _require("ledger", ledger, "a path", not ledger or isinstance(ledger, str | bytes | os.PathLike))
+        _require("ledger", ledger, "a path", isinstance(ledger, str | os.PathLike | None))
         _require("on_turn", on_turn, "a function", on_turn is None or callable(on_turn))
         priced = PriceList(prices)
         if limits and limits.cost is not None and not priced:

@@ -312,6 +312,8 @@ def test_bad_input_names_its_cause(arguments, cause):
         ({"prompt_template": None}, "malformed"),
         ({"record_template": "{text:d}"}, "malformed"),
         ({"ledger": True}, "ledger must be a path"),
+        ({"ledger": False}, "ledger must be a path"),
+        ({"ledger": b"ledger.jsonl"}, "ledger must be a path"),
         ({"record_template": "{text} {text.__class__}"}, "must hold {text}"),
     ],
 )
@@ -329,3 +331,14 @@ assert not structlog.is_configured() and not logging.getLogger().handlers
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_records_may_come_from_an_object_that_can_only_be_indexed():
+    records = [Record("a", "One."), Record("b", "Two.")]
+
+    class Indexed:
+        def __getitem__(self, place):
+            return records[place]
+
+    built = builder(200).build_sync([{"role": "user", "content": "Which?"}], records=Indexed())
+    assert built.records == records
