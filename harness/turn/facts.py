@@ -99,8 +99,10 @@ class Facts:
 
     @property
     def counted(self) -> int:
-        """The size of the fitted request by our own count, without the reserve."""
-        return self.fitted.rendered.tokens - self.fitted.rendered.lines["reserve"] if self.fitted else 0
+        """The size of the request by our own count, without the reserve. One that was not fitted is whole."""
+        if self.fitted:
+            return self.fitted.rendered.tokens - self.fitted.rendered.lines["reserve"]
+        return sum(self.read.tokens.values()) - self.read.tokens["reserve"] if self.read else 0
 
     @property
     def expected_input(self) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from turnbudget.harness.errors import BudgetExceeded, ObligationLost, StoreUnavailable
+from turnbudget.harness.errors import BudgetExceeded, LimitReached, ObligationLost, StoreUnavailable
 from turnbudget.harness.ledger.labels import recorded_labels
 from turnbudget.harness.request.call import CallArguments
 from turnbudget.harness.request.draft import Draft
@@ -41,10 +41,15 @@ async def _build(setup: Setup, facts: Facts) -> None:
 async def _build_or_refuse(setup: Setup, facts: Facts) -> None:
     try:
         await _build(setup, facts)
-    except BudgetExceeded as refusal:
-        if not isinstance(refusal, ObligationLost):
-            refusal.minimum = await least_budget(setup, facts, refusal)
+    except (LimitReached, StoreUnavailable):
         raise
+    except Exception as error:
+        if isinstance(error, BudgetExceeded) and not isinstance(error, ObligationLost):
+            error.minimum = await least_budget(setup, facts, error)
+        if not facts.arguments.sent_regardless:
+            raise
+        facts.fitted, facts.failure = None, error
+        await finish_in_thread(facts.meter.charge_request, facts.expected_input)
 
 
 def _prepare(setup: Setup, facts: Facts, thorough: bool) -> tuple[Loaded, Read, Draft]:
@@ -63,7 +68,7 @@ def _commit(
 
 
 async def begin_turn(setup: Setup, arguments: CallArguments) -> Turn:
-    """Returns a built turn, for the caller to send and then close. One that fails is closed here."""
+    """Returns a turn for the caller to send and then close. One that is not to be sent is closed here."""
     facts = _first_facts(setup, arguments)
     turn = Turn(setup, facts)
     try:

@@ -53,6 +53,11 @@ class Turn:
     def arguments(self) -> CallArguments:
         return self._facts.arguments
 
+    @property
+    def is_built(self) -> bool:
+        """False only with `sent_regardless`. The turn then has no request, and the caller sends its own."""
+        return self._facts.failure is None
+
     @cached_property
     def messages(self) -> list[Any]:
         return [slot.native for slot in self._rendered.slots]
@@ -97,12 +102,12 @@ class Turn:
         setup, facts = self._setup, self._facts
         facts.duration_ms = facts.elapsed_ms()
         # A stream that was left early has reached the model too.
-        was_sent = facts.failure is None and (error is None or isinstance(error, GeneratorExit))
+        was_sent = error is None or (isinstance(error, GeneratorExit) and error is not facts.failure)
         billed = facts.billed_usage() if was_sent or facts.usage else None
         facts.spend = facts.meter.total(billed)
         facts.costs = setup.prices.costs(facts.arguments.model, billed) if billed else None
         facts.number, facts.stateless = settle(setup, facts, error)
-        self.entry = entry_of(facts, setup.policy_label, error)
+        self.entry = entry_of(facts, setup.policy_label, error or facts.failure)
         setup.write(self.entry)
         if setup.playbook is not None and self.entry.rules and was_sent:
             setup.playbook._record_use(self.entry)
@@ -136,7 +141,7 @@ class Turn:
 
     @property
     def _rendered(self) -> Rendered:
-        assert self._facts.fitted, "a turn that failed to build is never handed out"
+        assert self._facts.fitted, "a turn that failed to build has no request"
         return self._facts.fitted.rendered
 
 

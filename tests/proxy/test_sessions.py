@@ -246,3 +246,36 @@ def test_a_limit_stops_an_auxiliary_call_too_unless_in_a_shadow(shadow, last, up
     with proxy_to(upstream, BUDGET, limits=Limits(turns=1), options={"shadow": shadow}) as proxy:
         statuses = [proxy.http.post(CHAT, json=body, headers=headers).status_code for _ in range(2)]
     assert statuses == [200, last] and proxy.entries[-1].outcome == "limit_reached"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_auxiliary_call_over_the_budget_is_sent_whole_and_charged(stream):
+    headers = {"x-turnbudget-session": "s", **LABELS["ours"]}
+    body = {"messages": [chat.user(prose(2 * BUDGET, "x"))], "stream": stream}
+    with wire_server() as upstream, proxy_to(upstream, BUDGET, limits=Limits(turns=1)) as proxy:
+        statuses = [proxy.http.post(CHAT, json=body, headers=headers).status_code for _ in range(2)]
+    sent, refused = proxy.entries
+    assert statuses == [200, 402] and [json.loads(each.body) for each in upstream.seen] == [body]
+    assert (sent.outcome, sent.error, refused.outcome) == (
+        "budget_exceeded",
+        "BudgetExceeded",
+        "limit_reached",
+    )
+    assert sent.spend.turns == 1 and sent.spend.tokens > 0
+
+
+def test_an_auxiliary_call_over_the_budget_has_its_usage_in_the_ledger():
+    body = {"model": "m", "messages": [chat.user(prose(2 * BUDGET, "x"))]}
+    with provider_server([Reply("Yes.")]) as upstream, proxy_to(upstream, BUDGET) as proxy:
+        usage = proxy.http.post(CHAT, json=body, headers=LABELS["ours"]).json()["usage"]
+    (entry,) = proxy.entries
+    assert entry.usage.input_tokens == usage["prompt_tokens"]
+    assert entry.spend.tokens == usage["prompt_tokens"] + usage["completion_tokens"]
+
+
+def test_an_auxiliary_call_over_the_budget_cannot_pass_a_limit_on_tokens():
+    body = {"messages": [chat.user(prose(2 * BUDGET, "x"))]}
+    with wire_server() as upstream, proxy_to(upstream, BUDGET, limits=Limits(tokens=BUDGET)) as proxy:
+        status = proxy.http.post(CHAT, json=body, headers=LABELS["ours"]).status_code
+    (entry,) = proxy.entries
+    assert (status, upstream.seen, entry.outcome, entry.spend.tokens) == (402, [], "limit_reached", 0)

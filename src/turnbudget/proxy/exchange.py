@@ -123,9 +123,12 @@ class Exchange:
             payer=arguments.payer or placement.payer or placement.conversation,
             inherited=placement.inherited,
             compact=False if placement.verbatim else None,
+            sent_regardless=placement.verbatim,
         )
 
     async def _call(self, turn: Turn) -> httpx.Response:
+        if not turn.is_built:
+            return await self._open(self.sent)
         fitted = self.api.write(self._body, turn)
         is_unchanged = fitted == self._body
         if is_unchanged or self._as_it_came:
