@@ -1,10 +1,8 @@
 """Keeps users' text from acting on a terminal."""
 
 import re
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rich.text import Text
+from rich.text import Text
 
 _ACTIVE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters other than tab and newline
@@ -20,8 +18,6 @@ def printable(text: str) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def one_line(text: str, style: str = "") -> "Text":
+def one_line(text: str, style: str = "") -> Text:
     """With line breaks spelt out too, or a user's text could pass for a line of ours."""
-    from rich.text import Text  # the library uses `printable` alone, and need not load rich
-
     return Text(printable(text).replace("\n", "\\n"), style)
