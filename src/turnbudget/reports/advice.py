@@ -18,7 +18,7 @@ LISTED = 5
 
 _REMEDIES = {
     "obligation lost": "A pinned item was dropped or shortened. Use a policy that honours pins, like auto.",
-    "budget exceeded": "Nothing was sent. The turn's detail says what needed how much.",
+    "budget exceeded": "The request could not be fitted. The turn's detail says what needed how much.",
     "limit reached": "The session ran into its cap on turns, tokens or cost.",
 }
 _BREAK_REMEDIES = {
