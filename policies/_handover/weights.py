@@ -17,7 +17,7 @@ class KindWeight(NamedTuple):
 class Weights:
     kinds: Mapping[Kind, KindWeight] = field(
         default_factory=lambda: {
-            Kind.USER: KindWeight(2.0, 0.5),
+            Kind.USER: KindWeight(5.0, 1.0),
             Kind.PASTED: KindWeight(0.25, 0.5),
             Kind.REPORT: KindWeight(0.4, 0.7),
             Kind.REMARK: KindWeight(0.5, 1.0),

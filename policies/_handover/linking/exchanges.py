@@ -56,8 +56,9 @@ def link_endings(entries: Sequence[Entry]) -> None:
             # If the agent only asked back, the request ended in the turn after.
             if is_brief and not has_worked and later_since and not _asks(later_since[-1]):
                 request.head.needs += _ending(later_since)
-        elif is_brief and _length(later.body) < _length(request.body):
-            request.head.needs += later.body  # a "No, scrap that" names nothing of what it takes back
+        elif is_brief and _length(later.body) < _length(request.body) and (has_worked or not _asks(later)):
+            # A "No, scrap that" names nothing of what it takes back. A question after mere talk moves on.
+            request.head.needs += later.body
     for request, since in turns:
         request.head.needs += _ending(since)
 
@@ -77,8 +78,9 @@ def _link_reply(reply: Entry, message: Entry) -> None:
         )
     # The later sentences of a longer reply speak for themselves.
     (reply.head if is_brief else opening).needs += answered
-    for statement in message.body if len(opening.text) <= BRIEF_REPLY else ():
-        statement.emphasis *= ANSWERED
+    if len(opening.text) <= BRIEF_REPLY and not _asks(reply):
+        for statement in message.body:
+            statement.emphasis *= ANSWERED
     for question in questions:  # or it would look unanswered
         question.needs.append(opening)
 

@@ -373,6 +373,44 @@ def test_working_state_survives_a_first_build_long_afterwards(kind):
     assert_in_order(text_of(*builder(2500, "auto", counter="gpt-4o").build_sync(history).messages), *expected)
 
 
+SITE_FACTS = [
+    "The tenants upstairs are away until the autumn.",
+    "Our caretaker keeps the cellar key in his van.",
+    "The landlord pays for parts and we pay for labour.",
+    "Deliveries come through the yard behind the bakery.",
+    "The insurer wants photographs of every joint.",
+    "Parking outside is free after six in the evening.",
+    "The office in town signs the invoices.",
+    "The school next door complains about drilling at noon.",
+]
+
+
+def wordy_chat(said, budget):
+    """What is sent of a chat in which the agent answers each message at length, always with new words."""
+    dice, words, history = random.Random(0), [a + b for a in PARTS for b in PARTS], []
+    for text in ["Service the heating plant.", *said]:
+        advice = " ".join(f"The {' and '.join(dice.sample(words, 4))} wear alike." for _ in range(9))
+        history += [user(text), assistant(f"Noted.\n{advice}")]
+    built = builder(budget, "auto", counter="gpt-4o").build_sync([*history, user("Go on.")])
+    return text_of(*built.messages)
+
+
+def test_the_users_words_outweigh_a_wordy_agents():
+    text = wordy_chat(SITE_FACTS, budget=800)
+    assert sum(fact in text for fact in SITE_FACTS) >= 6
+
+
+def test_side_questions_do_not_make_a_rule_too_long_to_keep():
+    rule = "Never open the gas main while the tenants are at home."
+    questions = [
+        "Is brass really better than steel?",
+        "How old is the boiler then?",
+        "Is that costly?",
+        "Why?",
+    ]
+    assert rule in wordy_chat([rule, *questions, *SITE_FACTS], budget=500)
+
+
 def test_a_call_that_changed_a_record_is_shown():
     visit = booking(
         "2031-03-04", notes=[{"part": part, "state": "worn out and due for renewal"} for part in PARTS * 2]
