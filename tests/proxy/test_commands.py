@@ -1,5 +1,6 @@
 """`turnbudget serve` and `turnbudget run`, as processes."""
 
+import functools
 import json
 import os
 import signal
@@ -179,7 +180,9 @@ def test_run_outlives_each_signal_that_its_child_outlives(upstream):
     exit 3
     """
     line = [sys.executable, "-m", "turnbudget", "run", *upstream.options, "--", "sh", "-c", script]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    # Under nohup the shell would inherit an ignored HUP, which it cannot trap.
+    heed_hangup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=60, preexec_fn=heed_hangup)
     assert (done.returncode, done.stdout.split()) == (3, ["HUP", "USR1", "USR2", "TERM"])
 
 

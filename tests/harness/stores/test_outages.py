@@ -118,7 +118,8 @@ def test_a_write_whose_fate_cannot_be_learned_says_so(link):
     with pytest.raises(StoreUnavailable, match="may have been saved"):
         store.commit(KEY, SessionState(), 1)
     link.state = "up"
-    assert store.load(KEY).turn == 2
+    # By another client, since this one leaves the server alone for a while if an attempt was slow.
+    assert open_store(link.url(), None).load(KEY).turn == 2
 
 
 def test_a_silent_server_is_given_up_on_and_then_left_alone_for_a_while(link):
