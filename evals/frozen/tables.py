@@ -13,6 +13,7 @@ from turnbudget.evals.frozen.protocol import CEILING
 from turnbudget.evals.frozen.report import Report
 from turnbudget.evals.frozen.summary import Row
 from turnbudget.harness.files.terminal import printable
+from turnbudget.harness.numbers import percent
 
 _LEGEND = """\
 exact: right answers, with a 95% interval in percent. contains: replies with the
@@ -64,7 +65,9 @@ def findings(report: Report) -> Iterator[str]:
     for row in report.summary:
         keeping[row.evidence_retained].append(row.setting)
     if len(keeping) > 1:
-        most, least = (f"{', '.join(keeping[share])} ({share:.0%})" for share in (max(keeping), min(keeping)))
+        most, least = (
+            f"{', '.join(keeping[share])} ({percent(share)})" for share in (max(keeping), min(keeping))
+        )
         yield f"Most evidence kept: {most}. Least: {least}."
     for row in report.ceiling.summary if report.ceiling else ():
         best = max((each.exact for each in report.summary), default=0)
@@ -91,8 +94,8 @@ def _figures(row: Row) -> list[str]:
         f"{row.exact}/{row.tasks}",
         f"{low * 100:.0f}-{high * 100:.0f}",
         "-" if row.contains is None else str(row.contains),
-        f"{row.evidence_retained:.0%}",
-        f"{row.ids_retained:.0%}",
+        percent(row.evidence_retained),
+        percent(row.ids_retained),
         str(row.cited),
         str(row.attributed),
         "-" if row.mean_input_tokens is None else f"{row.mean_input_tokens:.1f}",

@@ -12,6 +12,7 @@ from turnbudget.evals.replay.play import Miss
 from turnbudget.evals.replay.report import Comparison, Replay, Row
 from turnbudget.evals.replay.settings import Limit
 from turnbudget.harness.files.terminal import one_line
+from turnbudget.harness.numbers import percent
 
 Cells = Mapping[str, Callable[[Row], str]]
 """How to write each column's cell, by its heading."""
@@ -134,7 +135,7 @@ def _miss(miss: Miss) -> Iterator[RenderableType]:
 
 
 def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}".replace("100.0", "100")
+    return "-" if share is None else percent(share, decimals=1)
 
 
 def _money(cost: float) -> str:

@@ -33,9 +33,9 @@ from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.recordings import Format, read_recording
 from turnbudget.harness.files.terminal import printable
+from turnbudget.harness.numbers import counted
 from turnbudget.harness.request.policy import resolve
 from turnbudget.harness.textfile import name_of
-from turnbudget.reports.numbers import counted
 
 MOST_UNCONFIRMED = 20  # builds that ask a model: one policy at the default budgets
 

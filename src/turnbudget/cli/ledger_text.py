@@ -14,10 +14,10 @@ from turnbudget.cli.display import COLOURS
 from turnbudget.harness.files.terminal import one_line, printable
 from turnbudget.harness.ledger.cuts import ItemFate, why
 from turnbudget.harness.ledger.entry import FateChange
+from turnbudget.harness.numbers import counted, percent
 from turnbudget.reports.costs.comparison import tables_of
 from turnbudget.reports.costs.groups import HEADINGS, cells_of
 from turnbudget.reports.items import ItemHistory
-from turnbudget.reports.numbers import counted, percent
 from turnbudget.reports.overview import sentences, spend_lines
 from turnbudget.reports.rows import CHANGED, Row, name_of
 

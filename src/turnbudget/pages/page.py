@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.terminal import printable
-from turnbudget.reports.numbers import counted, percent
+from turnbudget.harness.numbers import counted, percent
 
 FORMAT_VERSION = 1  # of the data within a page
 

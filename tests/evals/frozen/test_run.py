@@ -147,6 +147,17 @@ async def test_auto_answers_every_published_task_and_on_few_tokens_if_it_prunes(
     assert report.summary[1].mean_input_tokens <= 80
 
 
+def test_a_setting_that_lost_evidence_never_shows_as_keeping_all(report):
+    nearly = report.summary[0].model_copy(
+        update={"setting": "nearly", "evidence_retained": 0.995, "ids_retained": 0.999}
+    )
+    whole = report.summary[0].model_copy(update={"setting": "whole", "evidence_retained": 1.0})
+    text = printed(tables.overview(report.model_copy(update={"summary": [nearly, whole]}), 80, by_kind=False))
+    line = next(line for line in text.splitlines() if line.startswith("nearly "))
+    assert line.count(">99%") == 2
+    assert "Most evidence kept: whole (100%). Least: nearly (>99%)." in text
+
+
 def test_the_ceiling_is_answered_from_the_evidence_alone(report):
     for task, cell in zip(report.task_set.tasks, report.ceiling.cells, strict=True):
         assert {fragment.id for fragment in cell.selection.fragments} == set(task.evidence)

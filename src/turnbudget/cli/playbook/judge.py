@@ -15,12 +15,12 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger.auxiliary import recorded_entry
 from turnbudget.harness.ledger.entry import LedgerEntry
 from turnbudget.harness.ledger.writer import LedgerWriter
+from turnbudget.harness.numbers import counted
 from turnbudget.playbook.curation.judging import Judged, judge_rules
 from turnbudget.playbook.file.contents import Contents
 from turnbudget.policies._shared.judges import as_judge
 from turnbudget.policies._shared.judges.base import Judge, Pair, Verdict
 from turnbudget.policies._shared.judges.local import LOCAL
-from turnbudget.reports.numbers import counted
 
 PAIRS_PER_STEP = 40  # of the progress bar
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnbudget.harness.errors import InvalidInput
+from turnbudget.harness.numbers import counted, percent
 from turnbudget.reports.costs.bill import INPUTS, Bill
 from turnbudget.reports.costs.causes import CAUSES, MEASURES, amount, split, whole_parts
 from turnbudget.reports.costs.groups import value_of
-from turnbudget.reports.numbers import counted, percent
 from turnbudget.reports.periods import period_named
 from turnbudget.reports.rows import CHANGED, FORMAT_VERSION, Row
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger.labels import OWN_DIMENSIONS
-from turnbudget.reports.numbers import counted, percent
+from turnbudget.harness.numbers import counted, percent
 from turnbudget.reports.rows import Key, Row, name_of
 
 IN_MEMORY = 5000  # groups; beyond that they wait in a temporary file
