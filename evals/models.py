@@ -28,7 +28,7 @@ from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.formats.adapters.langchain import model_name
 from turnbudget.harness.formats.replies import answer_in
 from turnbudget.harness.runtime import run_blocking
-from turnbudget.policies.summarize.model import encodable
+from turnbudget.harness.text import encodable
 
 _FORMS = "give MODULE:NAME, as in my_models:chat, or provider:model, as in openai:gpt-5"
 _KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -208,7 +207,7 @@ def searched_text(item: Item) -> str:
     return f"{tool_name(item)} {_words_of_schema(item.text)}"
 
 
-@cached_by_text(CACHED_BYTES, sys.getsizeof)
+@cached_by_text(CACHED_BYTES)
 def _words_of_schema(schema: str) -> str:
     """JSON Schema's own vocabulary says nothing about a tool."""
     return " ".join(_words(json.loads(schema)))

@@ -101,7 +101,7 @@ class Cache(Generic[K, V]):
 
 
 def cached_by_text(
-    limit: int, size_of: Callable[[V], int]
+    limit: int, size_of: Callable[[Any], int] = sys.getsizeof
 ) -> Callable[[Callable[[str], V]], Callable[[str], V]]:
     """Remembers a function's results for texts, within `limit` bytes. `size_of` estimates a result's."""
 

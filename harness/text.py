@@ -1,4 +1,4 @@
-"""Splits text into sentences and words, and ranks texts by the words that they share with a query."""
+"""Tidies text, splits it into sentences and words, and ranks texts by the words shared with a query."""
 
 import collections
 import functools
@@ -32,6 +32,28 @@ def plain_words(text: str) -> set[str]:
 def lower_in_place(text: str) -> str:
     """In lower case, with every offset as it was. One letter would otherwise become two."""
     return text.replace("İ", "i").lower()
+
+
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
+def clipped(text: str, characters: int) -> str:
+    line = single_spaced(text[: characters * 4])
+    return line if len(line) <= characters and len(text) <= characters * 4 else line[:characters] + "…"
+
+
+def encodable(text: str) -> str:
+    """No client can send half of a surrogate pair, and one in a history fails every later request."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def without_colours(text: str) -> str:
+    """Without the escapes that a terminal's colours leave in a log or a copy."""
+    return _COLOUR.sub("", text)
 
 
 K1, B = 1.2, 0.75
@@ -75,11 +97,7 @@ def terms(text: str) -> list[str]:
     return [*_local.stemmer.stemWords(_WORD.findall(_RUN.sub(" ", text))), *pairs]
 
 
-def _held_bytes(frequencies: tuple[Mapping[str, int], int]) -> int:
-    return TERM_BYTES * len(frequencies[0])
-
-
-@cached_by_text(CACHED_BYTES, _held_bytes)
+@cached_by_text(CACHED_BYTES, lambda found: TERM_BYTES * len(found[0]))
 def _frequencies(text: str) -> tuple[Mapping[str, int], int]:
     found = terms(text)
     return collections.Counter(found), len(found)

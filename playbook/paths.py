@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import bracex
@@ -10,7 +10,7 @@ from pathspec import GitIgnoreSpec
 
 from turnbudget.harness.conversation.items import Item
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.formats.native import json_object
+from turnbudget.harness.formats.native import json_object, texts_in
 from turnbudget.harness.request.transcript import Transcript
 from turnbudget.harness.runtime import MEGABYTE, Cache
 from turnbudget.harness.stores.base import Mark
@@ -103,7 +103,7 @@ class NamedFiles:
 
     def _files_in(self, item: Item) -> set[str]:
         arguments = [
-            text for call in item.calls for text in _texts_in(json_object(call.arguments) or call.arguments)
+            text for call in item.calls for text in texts_in(json_object(call.arguments) or call.arguments)
         ]
         said = [part.text for part in item.parts if part.role == "user"]
         text = _URL.sub(" ", "\n".join([*arguments, *said]))
@@ -124,12 +124,3 @@ def _end(item: Item) -> int:
 
 def _matches_any(patterns: Patterns, files: Iterable[str]) -> bool:
     return any(len(file) <= LONGEST_PATH and matches(patterns, file) for file in files)
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    waiting = [value]
-    while waiting:
-        if isinstance(value := waiting.pop(), str):
-            yield value
-        elif isinstance(value, dict | list):
-            waiting += value.values() if isinstance(value, dict) else value

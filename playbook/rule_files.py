@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.text import sentences
+from turnbudget.harness.text import sentences, without_colours
 from turnbudget.harness.textfile import MEBIBYTE, name_of, read_text
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.front_matter import FrontMatter, read_front_matter
@@ -56,7 +56,6 @@ _MAY_ORDER = re.compile(
     re.IGNORECASE,
 )
 # A copy from a terminal or a web page leaves these, and they would hide a bullet inside the one before.
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MARGIN = re.compile(r"^[ \xa0]*+(?:(?:[-*+]|#{1,6}|\d{1,9}[.)])[ \xa0]+)?", re.MULTILINE)
 _CONFLICT_MARKER = re.compile(r"(?:<{7}|>{7}|\|{7})(?: |$)")
 # Markdown reads each of these on to its end mark, or else to the end of the file.
@@ -80,7 +79,7 @@ class RuleFile:
 
 def read_rules(path: Path, keeps_filler: Callable[[str], bool] = lambda rule: False) -> RuleFile:
     """The rules in an ACE playbook or a Markdown file. Raises `InvalidInput` if it is half edited."""
-    text, name = _COLOUR.sub("", read_text(path, MAX_BYTES)), name_of(path)
+    text, name = without_colours(read_text(path, MAX_BYTES)), name_of(path)
     lines = _MARGIN.sub(lambda found: found[0].replace("\xa0", " "), text).split("\n")
     found = RuleFile(front_matter := read_front_matter(lines, path))
     _refuse_conflict_markers(lines[: front_matter.end], name)

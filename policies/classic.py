@@ -7,7 +7,7 @@ from typing import Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from turnbudget.harness.conversation.edits import Drop, Edit, Fold, Rewrite
-from turnbudget.harness.conversation.items import Item, Part, span_of
+from turnbudget.harness.conversation.items import Item, Part, searchable_text, span_of
 from turnbudget.harness.errors import EmptySelection
 from turnbudget.harness.policy import BasePolicy, View
 from turnbudget.harness.text import bm25, sentences
@@ -180,14 +180,10 @@ class Retrieval(BasePolicy):
             return
         staying = wanted_with_preamble(view, self.keep_task)
         items = items_outside(view, staying)
-        scores = bm25(self.query or question_text(view), [_searched(item) for item in items])
+        scores = bm25(self.query or question_text(view), list(map(searchable_text, items)))
         ranked = [items[place] for place in best_first(scores)]
         if left_out := ids_not_fitting(ranked, free_room(view, staying)):
             yield Drop(left_out, "no room after better matches", lasting=False)
-
-
-def _searched(item: Item) -> str:
-    return "\n".join([item.text, *(f"{call.name} {call.arguments}" for call in item.calls)])
 
 
 Role = Literal["record", "tool", "user", "assistant"]

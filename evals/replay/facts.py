@@ -1,7 +1,7 @@
 """Facts that a request must still show: their file, and a model that answers and grades their questions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -96,14 +96,18 @@ def read_labels(path: FilePath, recordings: Sequence[Recording]) -> list[Label]:
     for label in labels:
         run = label.line.id
         if not runs[run]:
-            some = ", ".join(f"{name:.80}" for name in list(runs)[:5])
-            raise label.error(f"no run has the id {run!r:.100}; the first ids are {some}", "id")
+            raise label.error(no_such_run(run, runs), "id")
         if runs[run] > 1:
             raise label.error(f"{runs[run]} runs have the id {run!r:.100}; give each its own", "id")
         if (moment := (run, label.line.turn or lengths[run])) in seen:
             raise label.error(f"turn {moment[1]} of {run!r:.100} is labelled twice; join the two lists")
         seen.add(moment)
     return labels
+
+
+def no_such_run(wanted: str, ids: Iterable[str]) -> str:
+    some = ", ".join(f"{name:.80}" for name in list(ids)[:5])
+    return f"no run has the id {wanted!r:.100}; the first ids are {some}"
 
 
 def _label(line: object, file: JsonFile, place: Place) -> Label:

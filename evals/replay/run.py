@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from turnbudget.evals.models import ChatReader, ModelFailed
-from turnbudget.evals.replay.facts import Label
+from turnbudget.evals.replay.facts import Label, no_such_run
 from turnbudget.evals.replay.play import Player, play_client, play_untrimmed
 from turnbudget.evals.replay.recommendation import is_past_saving, recommend, within_reach
 from turnbudget.evals.replay.recorded import RecordedRun, read_run
@@ -148,6 +148,5 @@ def only_runs(recordings: Sequence[Recording], ids: Sequence[str]) -> list[Recor
     """The runs with these ids. Raises `InvalidInput` for an id that none has."""
     known = dict.fromkeys(recording.id for recording in recordings)
     if unknown := [name for name in ids if name not in known]:
-        some = ", ".join(f"{name:.80}" for name in list(known)[:5])
-        raise InvalidInput(f"--id: no run has the id {unknown[0]!r:.100}; the first ids are {some}")
+        raise InvalidInput(f"--id: {no_such_run(unknown[0], known)}")
     return [recording for recording in recordings if recording.id in ids]

@@ -3,7 +3,6 @@
 import json
 import re
 import string
-import sys
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from itertools import takewhile
 
 from turnbudget.harness.conversation.items import Call, Message, fingerprint_of
 from turnbudget.harness.counting.counter import Counter
-from turnbudget.harness.formats.native import to_json
+from turnbudget.harness.formats.native import leaves, to_json
 from turnbudget.harness.formats.reading import read_system
 from turnbudget.harness.request.transcript import Transcript
 from turnbudget.harness.runtime import MEGABYTE, cached_by_text
@@ -33,10 +32,6 @@ _LINE_NUMBER = re.compile(r"^\s*\d+[\t:|→]")
 _ESCAPE = re.compile(r"\\(?:[nrt]|u([0-9a-fA-F]{4}))")
 
 
-def _bytes_of_text(text: str) -> int:
-    return sys.getsizeof(text)
-
-
 def _words(text: str) -> str:
     """The text without its case, spacing, punctuation and JSON's escapes, and with a space at each end."""
     unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text)
@@ -44,7 +39,7 @@ def _words(text: str) -> str:
     return f" {' '.join(words)} "
 
 
-words_of = cached_by_text(50 * MEGABYTE, _bytes_of_text)(_words)
+words_of = cached_by_text(50 * MEGABYTE)(_words)
 
 
 def lines_in(text: str) -> frozenset[str]:
@@ -100,18 +95,9 @@ _HANDLE = re.compile(r"\bm(\d{1,9})(?:\.\.m(\d{1,9}))?\b")
 def argument_text(call: Call) -> str:
     """The arguments without their names and JSON's escapes, as they would stand in a result."""
     try:
-        pending, found = [json.loads(call.arguments)], []
+        return "\n".join(map(str, leaves(json.loads(call.arguments))))
     except (ValueError, RecursionError):
         return call.arguments  # models do write broken JSON
-    while pending:
-        match pending.pop():
-            case dict(fields):
-                pending += fields.values()
-            case list(entries):
-                pending += entries
-            case scalar:
-                found.append(str(scalar))
-    return "\n".join(found)
 
 
 def values_in(call: Call) -> set[str]:
@@ -120,11 +106,7 @@ def values_in(call: Call) -> set[str]:
     return {word for word in words if len(word) >= SHORTEST_VALUE and _NOT_PROSE.search(word)}
 
 
-def _bytes_of_keywords(found: frozenset[str]) -> int:
-    return TERM_BYTES * len(found)
-
-
-@cached_by_text(50 * MEGABYTE, _bytes_of_keywords)
+@cached_by_text(50 * MEGABYTE, lambda found: TERM_BYTES * len(found))
 def keywords_in(text: str) -> frozenset[str]:
     return frozenset(keywords(text))
 

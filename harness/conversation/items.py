@@ -146,6 +146,12 @@ class Item:
         return sum(part.call is not None for part in self.parts) < len(self.calls)
 
 
+def searchable_text(holder: Item | Message) -> str:
+    """Its text and then its calls, since a word may be in either."""
+    calls = (f"{call.name} {call.arguments}" for call in holder.calls)
+    return "\n".join([*(part.text for part in holder.parts), *calls])
+
+
 def span_id(first: int, last: int) -> str:
     return f"m{first}" if first == last else f"m{first}..m{last}"
 

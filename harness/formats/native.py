@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -25,6 +26,27 @@ def json_object(text: Any) -> dict[str, Any]:
         if isinstance(found := json.loads(text), dict):
             return found
     return {}
+
+
+def json_objects_in(reply: str) -> Iterator[dict[str, Any]]:
+    """Each whole object, at any depth. Models put fences, lists and prose around them, and may be cut off."""
+    for brace in re.finditer(r'\{\s*"', reply):
+        with contextlib.suppress(ValueError, RecursionError):
+            yield json.JSONDecoder(strict=False).raw_decode(reply, brace.start())[0]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """All that is neither a dict nor a list, at any depth and the last first."""
+    pending = [value]
+    while pending:
+        if isinstance(node := pending.pop(), dict | list):
+            pending += node.values() if isinstance(node, dict) else node
+        else:
+            yield node
+
+
+def texts_in(value: Any) -> list[str]:
+    return [leaf.strip() for leaf in leaves(value) if isinstance(leaf, str)]
 
 
 def plain(value: Any, levels: int = MAX_DEPTH) -> Any:

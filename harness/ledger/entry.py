@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 
 from turnbudget.harness.conversation.remains import Left
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.runtime import in_thread
 
 Fate = Literal["kept", "shrunk", "folded", "omitted", "added", "withdrawn"]
 # Why an item was cut, for programs to branch on. The last three are no policy's doing.
@@ -81,6 +80,13 @@ class AuxiliaryCall(BaseModel):
     @property
     def tokens(self) -> int:
         return self.usage.input_tokens + self.usage.output_tokens if self.usage else 0
+
+    def note_usage(
+        self, reported: Usage | None, count: Callable[[str], int], sent: Sequence[str], reply: str
+    ) -> None:
+        """The `reported` usage, or else our own count, so that no limit takes the call for free."""
+        self.usage = reported or Usage(input_tokens=sum(map(count, sent)), output_tokens=count(reply))
+        self.estimated = reported is None
 
 
 class Spend(BaseModel, frozen=True):
@@ -275,18 +281,6 @@ def recorded_entry(entry: LedgerEntry, write: Callable[[LedgerEntry], object]) -
     finally:
         entry.duration_ms = milliseconds_since(started)
         write(entry)
-
-
-async def record_usage(
-    call: AuxiliaryCall, reported: Usage | None, count: Callable[[str], int], sent: Sequence[str], reply: str
-) -> None:
-    """Notes the `reported` usage, or else our own count, so that no limit takes the call for free."""
-
-    def counted() -> Usage:
-        return Usage(input_tokens=sum(map(count, sent)), output_tokens=count(reply))
-
-    call.usage = reported or await in_thread(counted)
-    call.estimated = reported is None
 
 
 def milliseconds_since(started: float) -> float:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from turnbudget.harness.conversation.items import Item, Message, span_of
+from turnbudget.harness.conversation.items import span_of
 from turnbudget.harness.conversation.remains import Left
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger.entry import FateChange, LedgerEntry
@@ -36,12 +36,6 @@ def why(change: _Explained) -> str:
     if change.cause and reasons[0].startswith(change.fate):
         del reasons[0]
     return "; ".join(filter(None, (*reasons, change.cause)))
-
-
-def searchable_text(holder: Item | Message) -> str:
-    """Its text and then its calls, since a word may be in either."""
-    calls = (f"{call.name} {call.arguments}" for call in holder.calls)
-    return "\n".join([*(part.text for part in holder.parts), *calls])
 
 
 class WhatIsLeft:

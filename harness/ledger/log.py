@@ -19,6 +19,7 @@ from pydantic import ValidationError
 from turnbudget.harness.errors import InvalidInput, NestedTooDeeply
 from turnbudget.harness.ledger.entry import Costs, LedgerEntry
 from turnbudget.harness.runtime import Lock
+from turnbudget.harness.text import without_colours
 from turnbudget.harness.textfile import STANDARD_INPUT, FilePath, name_of, unpacked
 from turnbudget.harness.validation import describe
 
@@ -33,7 +34,6 @@ _VERSION: int = LedgerEntry.model_fields["version"].default
 _PADDING = "\ufeff\0 \t\n"  # a crash can leave zeros where a line was to be
 _OPENING = '{"version":'
 _LOGGERS_KEYS = {"event", "level", "message", "msg"}
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OBJECT = re.compile(r"""\{["']""")
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _BRACKET = re.compile(rf"{_QUOTED.pattern}|[\[\]{{}}]")
@@ -240,7 +240,7 @@ def _entry(line: str) -> LedgerEntry | None:
             return entry
     fields = _ledgers_own(line) or _fields_in(line)
     if fields is None:
-        if _TRACE.search(_COLOUR.sub("", line)):
+        if _TRACE.search(without_colours(line)):
             raise _CutShort
         return None
     if type(fields["version"]) is int and fields["version"] > _VERSION:
@@ -282,7 +282,7 @@ def _fields_in(line: str, wrappings: int = WRAPPINGS) -> dict[str, Any] | None:
     """None if the line holds no whole entry."""
     if "policy" not in line or "budget" not in line:
         return None
-    line = _COLOUR.sub("", line)
+    line = without_colours(line)
     for found in _objects(line):
         if isinstance(found, dict) and (fields := _within(found, wrappings)):
             return fields

@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from turnbudget.harness.conversation.edits import EditLog
-from turnbudget.harness.conversation.items import Item, Position, span_id, span_of
+from turnbudget.harness.conversation.items import Item, Position, searchable_text, span_id, span_of
 from turnbudget.harness.conversation.remains import LEAST_TO_MOST, Left, remnants
 from turnbudget.harness.ledger.entry import Fate, FateChange, Outcome
-from turnbudget.harness.ledger.fates import searchable_text
 from turnbudget.harness.model_tools import archive_of
 from turnbudget.harness.render.render import Rendered
 from turnbudget.harness.request.draft import Draft

@@ -11,12 +11,12 @@ from turnbudget.harness.conversation.items import Item, fingerprint_of, group
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.runs import checked
 from turnbudget.harness.runtime import cached_property
-from turnbudget.harness.text import lower_in_place
+from turnbudget.harness.text import lower_in_place, single_spaced
 from turnbudget.playbook.wording import STRAIGHT_QUOTES
 from turnbudget.policies.digest.speech import speech_entries
 from turnbudget.policies.digest.statements import Kind, Statement
 from turnbudget.policies.shared.credentials import Withholder, credentials_in
-from turnbudget.policies.shared.quoting import one_line, quoted
+from turnbudget.policies.shared.quoting import quoted
 from turnbudget.policies.shared.speakers import action_behind
 
 Plain = dict[str, Any]  # a message in OpenAI's chat format, with nothing but text
@@ -102,7 +102,7 @@ class UsersWords:
 
     def around(self, quote: str) -> str:
         """The whole statements that hold `quote`, if any, since "use npm" may be from "never use npm"."""
-        wanted = _comparable(one_line(quote))
+        wanted = _comparable(single_spaced(quote))
         whole_words = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])")
         for statements in self.passages if wanted else ():
             if found := whole_words.search(_comparable(" ".join(statements))):
@@ -130,7 +130,7 @@ def _typed_passages(item: Item, text: str) -> Iterator[list[str]]:
     for entry in speech_entries(item, part, Kind.REPORT, closely=True, longest=len(text)):
         for typed, statements in itertools.groupby(entry.body, is_typed):
             if typed:
-                yield [one_line(statement.text) for statement in statements]
+                yield [single_spaced(statement.text) for statement in statements]
 
 
 def _plain_messages(item: Item) -> Iterator[Plain]:

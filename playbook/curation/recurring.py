@@ -20,7 +20,7 @@ from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.files.runs import Recording
 from turnbudget.harness.runtime import run_blocking
 from turnbudget.harness.stores.base import SessionKey
-from turnbudget.harness.text import bm25
+from turnbudget.harness.text import bm25, clipped, encodable
 from turnbudget.harness.validation import describe
 from turnbudget.playbook.curation import changes
 from turnbudget.playbook.curation.changes import RuleChange
@@ -40,8 +40,7 @@ from turnbudget.playbook.document import Document
 from turnbudget.playbook.entry import Entry, scope_parts
 from turnbudget.playbook.storage import Contents, Storage, editing, read_contents, read_pending, records
 from turnbudget.playbook.usage import session_of
-from turnbudget.policies.shared.quoting import clipped, quoted
-from turnbudget.policies.summarize.model import encodable
+from turnbudget.policies.shared.quoting import quoted
 
 MEMORY_FILE, VERSION = "reflection.json", 1
 LEAST_SESSIONS = 2  # in which a correction must have been made

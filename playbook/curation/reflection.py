@@ -14,9 +14,10 @@ from turnbudget.harness.display import printable
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.adapters.langchain import model_name, stated_window
 from turnbudget.harness.formats.replies import reported_usage
-from turnbudget.harness.ledger.entry import LedgerEntry, record_usage, recorded_call, recorded_entry
+from turnbudget.harness.ledger.entry import LedgerEntry, recorded_call, recorded_entry
 from turnbudget.harness.ledger.log import LedgerWriter
 from turnbudget.harness.runtime import in_thread
+from turnbudget.harness.text import encodable
 from turnbudget.harness.validation import describe
 from turnbudget.playbook.curation.changes import RuleChange, accept, check_changes, hold, most_helpful_first
 from turnbudget.playbook.curation.record import RunRecord
@@ -26,7 +27,6 @@ from turnbudget.playbook.storage import Contents, Storage, editing, read_content
 from turnbudget.playbook.usage import occasion
 from turnbudget.playbook.wording import meaning, meaning_of, particulars
 from turnbudget.policies.shared.quoting import quoted
-from turnbudget.policies.summarize.model import encodable
 
 RUN_TOKENS, RULE_CHARACTERS = 32_000, 20_000
 MAX_CHANGES = 8
@@ -115,7 +115,7 @@ class Reflection:
             reply = await self.model.ainvoke([("system", brief), ("user", encodable(prompt))])
             text = str(getattr(reply, "text", reply))
             count = counter_loader("estimate")().text
-            await record_usage(call, reported_usage(reply), count, [brief, prompt], text)
+            await in_thread(call.note_usage, reported_usage(reply), count, [brief, prompt], text)
             try:
                 return read(text)
             except InvalidInput as error:

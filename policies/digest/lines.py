@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from turnbudget.harness.text import single_spaced
 from turnbudget.policies.shared.prose import LINE, PIECE, sentences_of
-from turnbudget.policies.shared.quoting import one_line, parsed_json
+from turnbudget.policies.shared.quoting import parsed_json
 from turnbudget.policies.shared.values import NAMING_KEYS, is_amount, is_id_key, is_status_key, values_in
 from turnbudget.policies.shrink.headings import placed_lines
 from turnbudget.policies.shrink.spans import GAP_KEY, GAP_LINE, GAP_VALUE
@@ -258,7 +259,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, str):
         if value.isidentifier():  # as most keys are
             return value
-        return one_line(json.dumps(value, ensure_ascii=False) if _NEEDS_QUOTES.search(value) else value)
+        return single_spaced(json.dumps(value, ensure_ascii=False) if _NEEDS_QUOTES.search(value) else value)
     if isinstance(value, list):
         return f"[{', '.join(map(_shown, value))}]"
     return repr(value) if type(value) in (int, float) else json.dumps(value)

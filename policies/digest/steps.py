@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnbudget.harness.conversation.items import Call, Item, Part, span_of
+from turnbudget.harness.formats.native import texts_in
+from turnbudget.harness.text import single_spaced
 from turnbudget.policies.digest.lines import GAP, QUOTE, Line, lines_in
 from turnbudget.policies.digest.speech import ALIKE, keep_only, read_words, without_the_rest
 from turnbudget.policies.digest.statements import TOLD, Entry, Kind, Statement, length_of, statements_of
 from turnbudget.policies.shared.english import is_error
 from turnbudget.policies.shared.prose import LINE, PAGE, SHORT, is_list_item, is_prose, is_question, shape_of
-from turnbudget.policies.shared.quoting import arguments_of, described, is_long, one_line
+from turnbudget.policies.shared.quoting import arguments_of, described, is_long
 from turnbudget.policies.shared.speakers import attachments, notices_after
 from turnbudget.policies.shared.values import is_id_key, is_status_key, names_in, values_in
 from turnbudget.policies.shrink.extracts import is_large, sample_of
@@ -163,7 +165,7 @@ def _ends(text: str) -> tuple[Line, ...]:
     """The first line and the last few, which is where a result says how it ended."""
     opening, closing = text[:LINE].lstrip().splitlines()[:1], text[-SHORT:].rstrip().splitlines()[1:]
     first, last = (
-        [Line(one_line(line), indent=int(bool(_INSET.match(line)))) for line in lines if line.strip()]
+        [Line(single_spaced(line), indent=int(bool(_INSET.match(line)))) for line in lines if line.strip()]
         for lines in (opening, closing[-FEW_LINES - 1 :])
     )
     return (*first, Line(GAP, is_label=True), *last)
@@ -221,7 +223,7 @@ def _gives_a_task(entry: Entry, naming: Sequence[str]) -> bool:
 def _note_what_is_told(entry: Entry, arguments: dict[str, Any], naming: Sequence[str]) -> None:
     """Marks a plan or another agent's task in the arguments, and a user's answer in the result."""
     may_ask_or_plan = entry.is_short and entry.call and not is_large(entry.call.arguments)
-    texts = list(_texts(arguments)) if may_ask_or_plan else []
+    texts = texts_in(arguments) if may_ask_or_plan else []
     acts = _names_a_thing(naming) or any(map(_COMMAND.search, naming[:1]))  # so it is not the user's reply
     if not (entry.failed or acts) and any(is_question(text[-2:]) for text in texts):
         # A question that gets a short reply was most likely put to the user, whatever the tool is called.
@@ -238,16 +240,6 @@ def _note_what_is_told(entry: Entry, arguments: dict[str, Any], naming: Sequence
         _mark(entry.arguments, Kind.DELEGATED)
 
 
-def _texts(node: Any) -> Iterator[str]:
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, str):
-            yield node.strip()
-        elif isinstance(node, dict | list):
-            pending += node.values() if isinstance(node, dict) else node
-
-
 def _things_to_do(arguments: dict[str, Any], texts: Sequence[str], naming: Sequence[str]) -> frozenset[str]:
     """The items of a list of phrases that is about no one file or id, or of any list with checkboxes."""
     pages = [text.splitlines() for text in texts if "\n" in text]
@@ -258,7 +250,7 @@ def _things_to_do(arguments: dict[str, Any], texts: Sequence[str], naming: Seque
         return frozenset(_CHECKBOX.sub("", item) for item in items)
     if not texts or _names_a_thing(naming):
         return frozenset()
-    items += (text for value in arguments.values() if isinstance(value, list) for text in _texts(value))
+    items += (text for value in arguments.values() if isinstance(value, list) for text in texts_in(value))
     phrases = frozenset(item for item in items if is_prose(item) and not is_question(item))
     return phrases if len(phrases) >= 2 else frozenset()
 

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import sys
 from collections.abc import Iterable, Iterator
 
 from turnbudget.harness.conversation.items import Item
@@ -97,7 +96,7 @@ def _longest_first(credential: str) -> tuple[int, str]:
     return -len(credential), credential
 
 
-@cached_by_text(CACHED_BYTES, lambda found: sys.getsizeof(found))
+@cached_by_text(CACHED_BYTES)
 def _remembered_in(text: str) -> frozenset[str]:
     """Every cut looks at the whole history, which must not be searched again each time."""
     return frozenset(_search(text))

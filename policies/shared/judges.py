@@ -17,7 +17,7 @@ from turnbudget.harness.counting.loading import counter_loader
 from turnbudget.harness.errors import InvalidInput, TurnBudgetError
 from turnbudget.harness.formats.adapters.langchain import UNSEEN, apart_from_the_caller, model_name
 from turnbudget.harness.formats.replies import answer_in
-from turnbudget.harness.ledger.entry import AuxiliaryCall, Usage, recorded_call
+from turnbudget.harness.ledger.entry import AuxiliaryCall, recorded_call
 from turnbudget.harness.policy import CALLS_OUT, View
 from turnbudget.harness.runtime import Cache
 from turnbudget.harness.text import CACHED_BYTES
@@ -133,11 +133,8 @@ class ChatJudge(Judge):
         prompt = "\n".join([INSTRUCTION, *lines])
         with apart_from_the_caller():
             answer = answer_in([self._chat.invoke(prompt, UNSEEN | {"run_name": "judge"})])
-        reply, call.usage = answer.text, answer.usage
-        if call.usage is None:  # no limit may take the call for free
-            count = counter_loader("estimate")().text
-            call.usage, call.estimated = Usage(input_tokens=count(prompt), output_tokens=count(reply)), True
-        verdicts = _read(reply, len(pairs))
+        call.note_usage(answer.usage, counter_loader("estimate")().text, [prompt], answer.text)
+        verdicts = _read(answer.text, len(pairs))
         if Verdict.NONE in verdicts:
             call.error = UNREADABLE
         return verdicts

@@ -6,6 +6,7 @@ from collections.abc import Container
 from typing import Any
 
 from turnbudget.harness.conversation.items import Call
+from turnbudget.harness.text import clipped
 from turnbudget.policies.shared.prose import LINE
 
 
@@ -17,15 +18,6 @@ def quoted(text: str) -> str:
 def _escaped(line: str) -> str:
     """JSON leaves three line separators as they are."""
     return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line.replace("</", "<\\/"))
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def clipped(text: str, characters: int) -> str:
-    line = one_line(text[: characters * 4])
-    return line if len(line) <= characters and len(text) <= characters * 4 else line[:characters] + "…"
 
 
 def described(tool: str, arguments: dict[str, Any], only_measured: Container[str] = ()) -> str:

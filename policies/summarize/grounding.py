@@ -1,17 +1,16 @@
 """Checks a model's reply: that it is a summary at all, and that what it states has a source."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from turnbudget.harness.conversation.edits import CheckedFact
+from turnbudget.harness.formats.native import json_objects_in
 from turnbudget.harness.formats.replies import Answer
-from turnbudget.harness.text import UNSPACED, keywords, terms
+from turnbudget.harness.text import UNSPACED, encodable, keywords, single_spaced, terms
 from turnbudget.policies.shared.english import refuses
-from turnbudget.policies.shared.quoting import one_line, parsed_json
-from turnbudget.policies.summarize.model import Rejected, encodable
+from turnbudget.policies.shared.quoting import parsed_json
+from turnbudget.policies.summarize.model import Rejected
 from turnbudget.policies.summarize.prompts import EARLIER, Passage
 
 UNVERIFIED = "[unverified]"
@@ -199,23 +198,14 @@ def _readings(written: str) -> Iterator[str]:
 
 def checked_facts(chunk: Sequence[Passage], answer: Answer) -> list[CheckedFact | None]:
     """For each fact that the reply claims, that fact, or None if its source lacks the quotation."""
-    sources = [each._replace(text=one_line(each.text)) for each in chunk if each.source != EARLIER]
-    return [_supported(claimed, sources) for claimed in _claims(answer.text)]
-
-
-def _claims(reply: str) -> Iterator[dict[str, object]]:
-    """Models put JSON in fences, lists and wrappers, and a cut-off reply still holds whole objects."""
-    for brace in re.finditer(r'\{\s*"', reply):
-        with suppress(ValueError, RecursionError):
-            found, _ = json.JSONDecoder(strict=False).raw_decode(reply, brace.start())
-            if "fact" in found:
-                yield found
+    sources = [each._replace(text=single_spaced(each.text)) for each in chunk if each.source != EARLIER]
+    return [_supported(claimed, sources) for claimed in json_objects_in(answer.text) if "fact" in claimed]
 
 
 def _supported(claimed: dict[str, object], sources: Sequence[Passage]) -> CheckedFact | None:
     match claimed:
         case {"fact": str(claim), "source": str(source), "quote": str(quote)} if claim.strip():
-            quote = one_line(quote)
+            quote = single_spaced(quote)
             # "port 543" is no quotation of "port 5433".
             edge = r"(?!(?<=[A-Za-z0-9])[A-Za-z0-9])"
             pattern = re.compile(edge + re.escape(quote) + edge)

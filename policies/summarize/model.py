@@ -11,10 +11,11 @@ from turnbudget.harness.counting.loading import counter_loader, is_tokenizer
 from turnbudget.harness.errors import InvalidInput, PolicyError
 from turnbudget.harness.formats.adapters.langchain import UNSEEN, apart_from_the_caller, model_name, setting
 from turnbudget.harness.formats.replies import Answer, answer_in
-from turnbudget.harness.ledger.entry import AuxiliaryCall, record_usage
+from turnbudget.harness.ledger.entry import AuxiliaryCall
 from turnbudget.harness.policy import View
 from turnbudget.harness.request.call import REPLY_LIMITS
 from turnbudget.harness.runtime import cached_property, in_thread
+from turnbudget.harness.text import encodable
 
 T = TypeVar("T")
 SUMMARY, FACTS = "summary", "facts"  # the purposes of calls, as the ledger names them
@@ -54,7 +55,7 @@ class Summarizer(ABC):
 
         async def call_model(call: AuxiliaryCall) -> T:
             answer = await self._unseen_answer(prompt, call)
-            await record_usage(call, answer.usage, self._count, self._sent_with(prompt), answer.text)
+            await in_thread(call.note_usage, answer.usage, self._count, self._sent_with(prompt), answer.text)
             try:
                 return await in_thread(read, answer)
             except Rejected as error:
@@ -140,8 +141,3 @@ class WrappedSummarizer(Summarizer):
 
     async def _answer(self, prompt: str) -> Answer:
         return await self._send(self._end, prompt)
-
-
-def encodable(text: str) -> str:
-    """No client can send half of a surrogate pair, and one in a summary would fail every later request."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from turnbudget.harness.conversation.edits import CheckedFact, ModelSummary
-from turnbudget.harness.conversation.items import Item, span_of
+from turnbudget.harness.conversation.items import Item, searchable_text, span_of
 from turnbudget.harness.formats.replies import Answer
 from turnbudget.harness.policy import View
 from turnbudget.harness.runtime import in_thread
@@ -178,7 +178,8 @@ class Writer:
             raise Rejected("saves nothing")
         if size > commission.limit or self._model.counter.text(quoted(reply)) > self._model.longest_summary:
             raise Rejected("too long")
-        conversation = [*(passage.line for passage in chunk), *map(_all_text, shown)]
+        conversation = [*(passage.line for passage in chunk), *map(searchable_text, shown)]
+        conversation += (message.name for item in shown for message in item.messages)
         conversation += [view.task.text] if view.task else []
         if commission.is_handover:
             reject_if_useless(reply, earlier, conversation)
@@ -191,8 +192,3 @@ class Writer:
 
 def room_before_question(model: Summarizer, instructions: str, view: View) -> int:
     return model.longest_prompt - view.count(handover_question(instructions, MOST_WORDS))
-
-
-def _all_text(item: Item) -> str:
-    names = (message.name for message in item.messages)
-    return "\n".join([item.text, *names, *(f"{call.name} {call.arguments}" for call in item.calls)])

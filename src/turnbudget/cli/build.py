@@ -26,9 +26,9 @@ from turnbudget.harness.ledger.entry import FateChange, LedgerEntry, Outcome
 from turnbudget.harness.ledger.fates import WhatIsLeft, rebuild_turn, why
 from turnbudget.harness.policy import resolve
 from turnbudget.harness.runtime import run_blocking
+from turnbudget.harness.text import clipped
 from turnbudget.harness.textfile import name_of
 from turnbudget.harness.turn.pipeline import Built, begin_turn
-from turnbudget.policies.shared.quoting import clipped
 
 FORMAT_VERSION = 1
 LONG_RUN = 6  # more neighbours with one fate than this are shown by their ends

@@ -17,12 +17,12 @@ import typer
 
 from turnbudget.cli import ledger_text
 from turnbudget.cli.conversation import ConversationId
-from turnbudget.harness.conversation.items import Message
+from turnbudget.harness.conversation.items import Message, searchable_text
 from turnbudget.harness.display import as_argument, printable
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.recordings import read_recording
 from turnbudget.harness.files.runs import checked
-from turnbudget.harness.ledger.fates import message_span, searchable_text
+from turnbudget.harness.ledger.fates import message_span
 from turnbudget.harness.ledger.log import follow_ledger, read_ledger
 from turnbudget.harness.reports import comparison, spend
 from turnbudget.harness.reports.comparison import ComparedSide

@@ -22,13 +22,13 @@ from turnbudget.harness.ledger.entry import FateChange, LedgerEntry
 from turnbudget.harness.ledger.fates import WhatIsLeft, expand, rebuild_turn
 from turnbudget.harness.policy import Policy, View, needs_model, resolve
 from turnbudget.harness.runtime import run_blocking
-from turnbudget.harness.text import statements
+from turnbudget.harness.text import clipped, statements
 from turnbudget.harness.turn.pipeline import Turn, begin_turn
 from turnbudget.pages.page import ValueTable, render
 from turnbudget.policies import SummaryFailed
 from turnbudget.policies.digest.reading import ItemReader
 from turnbudget.policies.shared.english import forbids
-from turnbudget.policies.shared.quoting import clipped, quoted
+from turnbudget.policies.shared.quoting import quoted
 
 TASK_KEEPING = ("auto", "protected", "mask", "summary", "retrieval")
 WITH_A_MODEL = "auto(model='same')"
