@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 
-from turnbudget.playbook.trial import Evidence, SessionOutcome
+from turnbudget.playbook.trial import SessionOutcome, TrialOutcomes
 
 # In percentage points. The rules that barely help are the ones most at risk.
 EFFECTS = np.array([-20, -10, -5, 1, 2, 5, 5, 10, 20, *[0] * 36])
@@ -20,7 +20,7 @@ SESSIONS_A_DAY = 100
 
 def run_team(seed: int, share: float, days: int) -> dict[tuple[int, str], int]:
     """After how many sessions each rule, by its number, first had each verdict."""
-    rng, evidence, first = np.random.default_rng(seed), Evidence(), {}
+    rng, evidence, first = np.random.default_rng(seed), TrialOutcomes(), {}
     names, active = np.arange(len(EFFECTS)).astype(str), np.ones(len(EFFECTS), bool)
     for day in range(1, days + 1):
         withheld = (rng.random((SESSIONS_A_DAY, len(EFFECTS))) < share) & active

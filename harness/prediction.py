@@ -25,7 +25,7 @@ class Prompt(NamedTuple):
     unchanged: int  # at its start, since the request before it
 
 
-class Evidence(NamedTuple):
+class RealRequest(NamedTuple):
     """The request that really went at that moment, and what the provider reported for it."""
 
     prompt: Prompt
@@ -58,7 +58,7 @@ class Provider:
         is_uncached = not (usage.cache_read_tokens or usage.cache_write_tokens)
         return is_uncached and cache_of(self.model or "").needs_markers
 
-    def usage(self, prompt: Prompt, lapsed: bool, evidence: Evidence | None = None) -> Usage:
+    def usage(self, prompt: Prompt, lapsed: bool, evidence: RealRequest | None = None) -> Usage:
         """The unchanged start is read from the cache while that lasts, and the rest is written to it.
 
         Evidence overrules the clock. If the real request missed the cache, for whatever cause, this one would

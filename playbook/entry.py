@@ -94,7 +94,7 @@ def as_scope(value: Any) -> str:
     return " / ".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
 
 
-Text = Annotated[str, BeforeValidator(as_text)]
+TypedText = Annotated[str, BeforeValidator(as_text)]
 Day = Annotated[date, BeforeValidator(as_date)]
 Times = Annotated[int, BeforeValidator(as_count)]
 Switch = Annotated[bool, BeforeValidator(as_text)]
@@ -117,10 +117,10 @@ class Tally(NamedTuple):
 class Entry:
     """One rule, with its scope, dates and counts."""
 
-    id: Text
-    rule: Text
+    id: TypedText
+    rule: TypedText
     scope: Annotated[str, BeforeValidator(as_scope)] = ""
-    section: Text = ""  # the heading that the rule is read under
+    section: TypedText = ""  # the heading that the rule is read under
     paths: tuple[str, ...] = ()  # it applies once the conversation has named a file that matches them
     added: Day | None = None
     renewed: Day | None = None  # restored, or added again as a duplicate

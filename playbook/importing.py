@@ -64,7 +64,7 @@ def origin_of(entry: Entry) -> Origin:
     return Origin("", fingerprint=_normalised_fingerprint(entry))
 
 
-class Reading(NamedTuple):
+class FilesRead(NamedTuple):
     """What a file or a folder holds now. Files go by their labels."""
 
     sources: dict[str, Source]
@@ -72,7 +72,7 @@ class Reading(NamedTuple):
     skipped: dict[Path, str]
 
 
-def read_source(source: Path, playbook: Path, entries: Sequence[Entry], paragraphs: bool) -> Reading:
+def read_source(source: Path, playbook: Path, entries: Sequence[Entry], paragraphs: bool) -> FilesRead:
     """Reads a file, or the rule files of a folder. Raises `InvalidInput` if they have no rule."""
     repository, known = Repository(source), {entry.rule for entry in entries}
 
@@ -93,7 +93,7 @@ def read_source(source: Path, playbook: Path, entries: Sequence[Entry], paragrap
     # Another file may import one of ours too, and then has a say in where that one applies.
     if others := {head for file in ours for head in earlier[file] - places if head.is_file()}:
         found = repository.read([*heads, *sorted(others)], keeps_filler)
-    return Reading(
+    return FilesRead(
         {file_label(file, playbook): found[file] for file in ours if file in found},
         [file_label(file, playbook) for file in ours if file not in found],
         repository.skipped,
@@ -141,7 +141,7 @@ class ImportPlan:
         return bool(self.added or self.updated or self.retired or self.lacking or self.unclaimed)
 
 
-def plan_import(contents: Contents, reading: Reading, scope: str, sync: bool) -> ImportPlan:
+def plan_import(contents: Contents, reading: FilesRead, scope: str, sync: bool) -> ImportPlan:
     """Without `sync`, only adds rules that were never imported. Raises `InvalidInput` on a wrong scope."""
     plan, playbook = ImportPlan(), contents.storage.playbook
     origins = _origins(contents, [*reading.sources, *reading.lost], scope, sync)
@@ -171,7 +171,7 @@ def apply_import(plan: ImportPlan, contents: Contents, today: date) -> None:
             "changed; unpin it, or delete its `source` to keep it"
         )
     contents.update(
-        {old.id: differences(old, new) for old, new in plan.updated}
+        {old.id: changed_keys(old, new) for old, new in plan.updated}
         | {old.id: {"source": str(origin_of(old)._replace(removed=True))} for old, _ in plan.retired}
     )
     retirements = [RuleChange(action="retire", entries=[old.id], grounds=why) for old, why in plan.retired]
@@ -179,7 +179,7 @@ def apply_import(plan: ImportPlan, contents: Contents, today: date) -> None:
     append(contents, [replace(entry, added=today) for entry in plan.added])
 
 
-def differences(old: Entry, new: Entry) -> dict[str, object]:
+def changed_keys(old: Entry, new: Entry) -> dict[str, object]:
     """The keys that a file sets and that differ in the new version of an entry, with their new values."""
     keys = ["rule", "section", "source", HEADS_KEY]
     if origin_of(old).scoped or origin_of(new).scoped:
@@ -245,7 +245,7 @@ def _compare(
             continue
         closest = min(versions, key=lambda rule: rule.reach != entry.reach)
         new = replace(closest, rule=entry.rule, section=entry.section)
-        if differences(entry, new).keys() - {"source"}:
+        if changed_keys(entry, new).keys() - {"source"}:
             plan.updated.append((entry, new))
     return gone
 

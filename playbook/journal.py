@@ -29,13 +29,13 @@ from turnbudget.harness.stores.sql.schema import (
 from turnbudget.playbook.entry import Tally
 from turnbudget.playbook.trial import SessionOutcome
 from turnbudget.playbook.usage import (
+    CountsSnapshot,
     DayTally,
     Feedback,
     Folded,
     HistoryKey,
     HistoryKind,
     JournalTotals,
-    Snapshot,
     Use,
     session_of,
     with_fold,
@@ -305,7 +305,7 @@ class Journal:
             connection.execute(self._add_to_days, rows)
 
     def _refold(
-        self, connection: Connection, change: Callable[[str, list[Snapshot]], list[Snapshot]]
+        self, connection: Connection, change: Callable[[str, list[CountsSnapshot]], list[CountsSnapshot]]
     ) -> None:
         locked = _TOTALS.order_by(TALLIES.c.entry).with_for_update()
         rows = [
@@ -344,8 +344,10 @@ def _history_key(row: Any) -> HistoryKey:
     return HistoryKey(row.day, row.kind, row.among)
 
 
-def _snapshots(row: Any) -> list[Snapshot]:
-    return [Snapshot(mark, tuple(counts), change) for mark, counts, change in decode(row.folds or b"[]")]
+def _snapshots(row: Any) -> list[CountsSnapshot]:
+    return [
+        CountsSnapshot(mark, tuple(counts), change) for mark, counts, change in decode(row.folds or b"[]")
+    ]
 
 
 def find_name(database: Database, file: FileDescription) -> str:

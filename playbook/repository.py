@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from turnbudget.harness.textfile import decoded, read_bytes
-from turnbudget.playbook.rule_files import Passage, RuleFile, read_rules
+from turnbudget.playbook.rule_files import RuleFile, TextAtLine, read_rules
 
 # A rule file's path, after that of the folder that it governs.
 _RULE_FILE = re.compile(
@@ -44,7 +44,7 @@ class Source:
     rules: RuleFile
     reach: Reach
     heads: set[Path] = field(default_factory=set)  # the files that were named or found, and that lead to it
-    not_followed: list[Passage] = field(default_factory=list)  # its imports, each with the reason
+    not_followed: list[TextAtLine] = field(default_factory=list)  # its imports, each with the reason
 
 
 def is_rule_file(path: Path) -> bool:
@@ -114,7 +114,7 @@ class Repository:
             # Anything else after an @ may well be a person, a package or a decorator.
             stands_alone = not any(f"@{written}" in entry.rule for entry in source.rules.entries)
             if _is_file(target) or target.suffix.lower() in _PROSE or stands_alone:
-                source.not_followed.append(Passage(line, f"@{written}, because {obstacle}"))
+                source.not_followed.append(TextAtLine(line, f"@{written}, because {obstacle}"))
 
     def _obstacle(self, path: Path) -> str:
         real = Path(os.path.realpath(path))

@@ -64,7 +64,7 @@ _HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![CDATA[": "]]>"} | {
 }
 
 
-class Passage(NamedTuple):
+class TextAtLine(NamedTuple):
     line: int
     text: str
 
@@ -73,8 +73,8 @@ class Passage(NamedTuple):
 class RuleFile:
     front_matter: FrontMatter
     entries: list[Entry] = field(default_factory=list)
-    imports: list[Passage] = field(default_factory=list)  # what follows each `@` outside code
-    left_out: list[Passage] = field(default_factory=list)  # all the text that is in no entry
+    imports: list[TextAtLine] = field(default_factory=list)  # what follows each `@` outside code
+    left_out: list[TextAtLine] = field(default_factory=list)  # all the text that is in no entry
 
 
 def read_rules(path: Path, keeps_filler: Callable[[str], bool] = lambda rule: False) -> RuleFile:
@@ -98,13 +98,13 @@ def read_rules(path: Path, keeps_filler: Callable[[str], bool] = lambda rule: Fa
     return found
 
 
-def _passages(lines: Sequence[str], used: Container[int]) -> Iterator[Passage]:
+def _passages(lines: Sequence[str], used: Container[int]) -> Iterator[TextAtLine]:
     """Each run of lines that have words and were not used."""
     unused = [index not in used and any(map(str.isalnum, line)) for index, line in enumerate(lines)]
     for is_unused, run in itertools.groupby(range(len(lines)), unused.__getitem__):
         if is_unused:
             indexes = list(run)
-            yield Passage(indexes[0] + 1, _joined([lines[index] for index in indexes]))
+            yield TextAtLine(indexes[0] + 1, _joined([lines[index] for index in indexes]))
 
 
 def _refuse_conflict_markers(lines: Sequence[str], name: str, examples: Container[int] = ()) -> None:
@@ -185,7 +185,7 @@ def _read_markdown(
         _refuse_if_unclosed(block, lines, name)
     _refuse_conflict_markers(lines, name, _lines_of(block for block in blocks if block.type == "fence"))
     into.imports = [
-        Passage(_span(node).start + offset, target.replace("\\ ", " "))
+        TextAtLine(_span(node).start + offset, target.replace("\\ ", " "))
         for block in blocks
         for node in block.walk()
         if node.type == "inline"

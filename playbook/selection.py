@@ -40,7 +40,7 @@ def by_heading(entries: Iterable[Entry], heading: Callable[[Entry], str]) -> dic
     return {"": [], **grouped(entries, heading)}
 
 
-def render(entries: Sequence[Entry]) -> str:
+def rules_text(entries: Sequence[Entry]) -> str:
     lines = [HEADING] if entries else []
     for title, members in by_heading(entries, title_of).items():
         if title:
@@ -58,7 +58,7 @@ def title_of(entry: Entry) -> str:
 
 def texts_of(entries: Sequence[Entry]) -> dict[int, str]:
     """By the index of the message that each stands before, or 0 for the system text."""
-    return {at: render(members) for at, members in grouped(entries, lambda entry: entry.joins_at).items()}
+    return {at: rules_text(members) for at, members in grouped(entries, lambda entry: entry.joins_at).items()}
 
 
 def size_of(entries: Sequence[Entry], count: Count) -> int:

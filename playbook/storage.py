@@ -22,9 +22,9 @@ from turnbudget.harness.runtime import cached_property
 from turnbudget.harness.textfile import read_text, style_of
 from turnbudget.harness.validation import describe
 from turnbudget.playbook.document import Document, Fields, named_keys
-from turnbudget.playbook.entry import Entry, Text, grouped, is_blank, read_entries
+from turnbudget.playbook.entry import Entry, TypedText, grouped, is_blank, read_entries
 from turnbudget.playbook.selection import cost
-from turnbudget.playbook.trial import Effect, Evidence
+from turnbudget.playbook.trial import Effect, TrialOutcomes
 from turnbudget.playbook.usage import DayTally, Folded, JournalTotals
 
 if TYPE_CHECKING:
@@ -203,10 +203,10 @@ Listed = TypeVar("Listed", bound=BaseModel)
 
 
 class Retired(BaseModel):
-    id: Text
-    retired: Text
-    grounds: Text
-    merged_into: Text = ""
+    id: TypedText
+    retired: TypedText
+    grounds: TypedText
+    merged_into: TypedText = ""
     text: str  # the entry's lines, with their comments
 
 
@@ -260,7 +260,7 @@ class Contents:
     @cached_property
     def effects(self) -> dict[str, Effect]:
         """By the id of each entry that has been in a trial."""
-        comparisons = Evidence(self.storage.journal.outcomes()).comparisons()
+        comparisons = TrialOutcomes(self.storage.journal.outcomes()).comparisons()
         return {name: comparison.effect() for name, comparison in comparisons.items()}
 
     def described(self, entry: Entry) -> dict[str, Any]:

@@ -22,7 +22,7 @@ BETS = tuple(0.9 / 2**halvings for halvings in range(7))
 FORECAST_POINTS = (20, 10, 5, 2.5)
 STEPS = 1000  # an interval's ends are found to one part in this many
 
-Verdict = Literal["helps", "harms", "no difference", "undecided"]
+TrialVerdict = Literal["helps", "harms", "no difference", "undecided"]
 
 
 def is_withheld(draw: str, entry_id: str, share: float) -> bool:
@@ -41,7 +41,7 @@ class SessionOutcome(NamedTuple):
 class Effect(NamedTuple):
     """What a trial shows of one rule. The effect and its interval are in percentage points."""
 
-    verdict: Verdict
+    verdict: TrialVerdict
     points: float
     low: float
     high: float
@@ -67,7 +67,7 @@ class _Kind(NamedTuple):
     passed: bool
 
 
-class Evidence:
+class TrialOutcomes:
     """The outcomes of a trial's sessions. They are added in the order in which they became known."""
 
     def __init__(self, outcomes: Iterable[SessionOutcome] = ()) -> None:
@@ -114,7 +114,7 @@ class Comparison:
             for kind, times in kinds.items()
         ]
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> TrialVerdict:
         if self._is_beyond(0, -1):
             return "harms"
         if self._is_beyond(0, 1):

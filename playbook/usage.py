@@ -93,7 +93,7 @@ SNAPSHOTS_KEPT = 21  # for each entry, and few because every new session reads t
 Counts = tuple[int, int, int]  # used, helped, harmed
 
 
-class Snapshot(NamedTuple):
+class CountsSnapshot(NamedTuple):
     """A file whose entry reads as `written` already includes `included` of the journal's counts."""
 
     written: str  # the id and the counts, as they stand in the file
@@ -102,15 +102,15 @@ class Snapshot(NamedTuple):
 
 
 class Folded(NamedTuple):
-    before: Snapshot
-    after: Snapshot
+    before: CountsSnapshot
+    after: CountsSnapshot
 
 
 class JournalTotals(NamedTuple):
     """All that the journal has counted under one id."""
 
     total: Tally
-    snapshots: Sequence[Snapshot]  # oldest first
+    snapshots: Sequence[CountsSnapshot]  # oldest first
 
     def lacking(self, written: Entry) -> Tally | None:
         """What to add to the entry that has this id's counts in the file."""
@@ -121,8 +121,8 @@ class JournalTotals(NamedTuple):
 
     def fold(self, before: Entry, after: Entry) -> Folded:
         return Folded(
-            Snapshot(_as_written(before), self._included(before)),
-            Snapshot(_as_written(after), self.total[1:]),
+            CountsSnapshot(_as_written(before), self._included(before)),
+            CountsSnapshot(_as_written(after), self.total[1:]),
         )
 
     def was_folded_into(self, written: Entry) -> bool:
@@ -138,7 +138,7 @@ class JournalTotals(NamedTuple):
         return (matches or self.snapshots)[-1].included
 
 
-def with_fold(snapshots: Sequence[Snapshot], fold: Folded, change: str) -> list[Snapshot]:
+def with_fold(snapshots: Sequence[CountsSnapshot], fold: Folded, change: str) -> list[CountsSnapshot]:
     known = any(each.written == fold.before.written for each in snapshots)
     before = [] if known else [fold.before]  # it has no `change`, so it outlasts a cancelled one
     return [*snapshots, *before, fold.after._replace(change=change)][-SNAPSHOTS_KEPT:]

@@ -10,7 +10,7 @@ from turnbudget.harness.formats.adapters.langchain import stated_window
 from turnbudget.harness.policy import CALLS_OUT, SAME, BasePolicy, View
 from turnbudget.harness.runtime import in_thread
 from turnbudget.policies.digest.policy import REASON, Digest, Plan, cuts_for_free, has_digest
-from turnbudget.policies.digest.summary_note import size_of
+from turnbudget.policies.digest.summary_note import note_size
 from turnbudget.policies.records.relevant import Relevant
 from turnbudget.policies.remind import Remind
 from turnbudget.policies.shared.choosing import in_stages
@@ -157,7 +157,7 @@ class _CutWithSummary:
         if not writer.summary.text or sum(item.tokens for item in unread) > WORTH_A_CALL * self._plan.free:
             return bool(unread)
         can_stay = all(item.messages and item.id not in view.locked for item in newer)
-        left = self._plan.sparing(newer).free - size_of(writer.summary, view)
+        left = self._plan.sparing(newer).free - note_size(writer.summary, view)
         return bool(newer) and not (can_stay and left >= LEAST_ROOM)
 
     def _fold(self, earlier: ModelSummary, failure: str | None) -> list[Edit]:

@@ -14,7 +14,7 @@ from turnbudget.policies.digest.exchanges import link_replies
 from turnbudget.policies.digest.handover import Quotes, alone, quotes_of
 from turnbudget.policies.digest.policy import LEAST_DIGEST
 from turnbudget.policies.digest.reading import ItemReader
-from turnbudget.policies.digest.statements import Entry, Kind, Links, Selection, Statement
+from turnbudget.policies.digest.statements import DigestEntry, Kind, Links, Selection, Statement
 from turnbudget.policies.digest.versions import link_versions
 from turnbudget.policies.shared.choosing import (
     as_query,
@@ -63,7 +63,7 @@ class Passages:
         self, history: Sequence[Item], query: str, reader: ItemReader, in_view: Sequence[Item]
     ) -> None:
         self._history, self._asked = history, {query: 1.0}
-        self._reader, self._entries = reader, dict[str, list[Entry]]()
+        self._reader, self._entries = reader, dict[str, list[DigestEntry]]()
         self.set_in_view(in_view)
         parts = [(item, part) for item in history for part in item.parts if part.text]
         long = [part for _, part in parts if len(part.text) > SHORT]
@@ -123,7 +123,7 @@ class Passages:
         own = {places[passage.item.id] for passage in ranked}
         return [self._history[place] for place in sorted(own.union(*map(self._related, own)))]
 
-    def _links(self, entries: Sequence[Entry]) -> Links:
+    def _links(self, entries: Sequence[DigestEntry]) -> Links:
         links = Links()
         link_replies(entries, links)
         link_versions(entries, links)
@@ -150,7 +150,7 @@ class Passages:
                 break
         return found
 
-    def _read(self, item: Item) -> list[Entry]:
+    def _read(self, item: Item) -> list[DigestEntry]:
         """Statements are told apart by identity, so no item may be read twice."""
         if item.id not in self._entries:
             self._entries[item.id] = self._reader.entries(item, is_whole=True)

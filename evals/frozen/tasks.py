@@ -24,7 +24,7 @@ def _matchable(answer: str) -> str:
     return unicodedata.normalize("NFC", answer)
 
 
-Answer = Annotated[str, AfterValidator(_matchable)]
+AcceptedAnswer = Annotated[str, AfterValidator(_matchable)]
 
 
 class TaskDocument(Schema):
@@ -39,7 +39,7 @@ class Task(Schema):
     category: NonEmpty
     question: NonEmpty
     documents: list[TaskDocument]
-    answers: list[Answer] = Field(min_length=1)
+    answers: list[AcceptedAnswer] = Field(min_length=1)
     evidence: dict[str, NonEmpty] = Field(min_length=1)
     """The words that the answer rests on, by the id of the document that holds them."""
 

@@ -22,7 +22,7 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.playbook import Playbook
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.storage import Storage, read_contents
-from turnbudget.playbook.trial import Verdict
+from turnbudget.playbook.trial import TrialVerdict
 
 BATCH = 50  # sessions that are answered together
 
@@ -31,7 +31,7 @@ class RuleEffect(Schema):
     id: str
     rule: str
     stale: bool
-    verdict: Verdict
+    verdict: TrialVerdict
     points: float
     interval: tuple[float, float]
 

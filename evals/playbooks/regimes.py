@@ -29,7 +29,7 @@ from turnbudget.harness.text import plain_words
 from turnbudget.playbook import Playbook
 from turnbudget.playbook.curation.changes import apply_changes
 from turnbudget.playbook.curation.plan import make_plan
-from turnbudget.playbook.selection import render
+from turnbudget.playbook.selection import rules_text
 from turnbudget.playbook.storage import Storage, editing
 
 REGIMES = APPEND, TRIM_OLDEST, PLAYBOOK, CURATED = "append", "trim oldest", "playbook", "playbook + curation"
@@ -83,7 +83,7 @@ def _on_day(entry: LedgerEntry, day: date) -> LedgerEntry:
     return entry.model_copy(update={"time": datetime.combine(day, time(), UTC)})
 
 
-def compare(scenario: Scenario, model: Reader, unused_days: int | None = None) -> RegimeReport:
+def compare_regimes(scenario: Scenario, model: Reader, unused_days: int | None = None) -> RegimeReport:
     if not scenario.rules or any(task.day == date.max for task in scenario.tasks):
         raise InvalidInput("to compare regimes, a scenario needs rules, and a day for every task")
     retired: list[Retirement] = []
@@ -132,7 +132,7 @@ def _run_regime(
 
 
 def _prompt(rules: Sequence[DatedRule]) -> str:
-    return render(entries_of(rules))
+    return rules_text(entries_of(rules))
 
 
 def _curate(

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from turnbudget.evals.frozen.cells import is_accepted
-from turnbudget.evals.frozen.tasks import Answer, NonEmpty
+from turnbudget.evals.frozen.tasks import AcceptedAnswer, NonEmpty
 from turnbudget.evals.models import Reader
 from turnbudget.evals.schema import Schema, fixture, require_distinct
 from turnbudget.harness.builder import ContextBuilder
@@ -35,7 +35,7 @@ class DatedRule(Schema):
 
 class Question(Schema):
     question: NonEmpty
-    answers: list[Answer] = Field(min_length=1)
+    answers: list[AcceptedAnswer] = Field(min_length=1)
     scope: str = ""
     day: Day = date.max
     needs: Sequence[str] = ()

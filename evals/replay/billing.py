@@ -9,7 +9,7 @@ from typing import NamedTuple
 from turnbudget.evals.replay.sent import SentRequest
 from turnbudget.harness.files.runs import SHRUNK, Stamp
 from turnbudget.harness.ledger.entry import Usage
-from turnbudget.harness.prediction import Evidence, Prompt, Provider
+from turnbudget.harness.prediction import Prompt, Provider, RealRequest
 
 LEAST_GROWTH = 2000  # tokens; a run that grows by less does not show how two counts relate
 
@@ -52,7 +52,7 @@ class Billing:
                 return real.reported
             if turn and before.reported and not real.cut:
                 size = real.reported.input_tokens
-                evidence = Evidence(Prompt(size, min(size, before.reported.input_tokens)), real.reported)
+                evidence = RealRequest(Prompt(size, min(size, before.reported.input_tokens)), real.reported)
         return self.provider.usage(prompt, self._has_lapsed(turn), evidence)
 
     def _has_lapsed(self, turn: int) -> bool:

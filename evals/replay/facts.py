@@ -23,14 +23,14 @@ def _worded(text: str) -> str:
     return text
 
 
-Words = Annotated[str, AfterValidator(_worded)]
-Spans = Annotated[list[Words], Field(min_length=1)]
+WordedText = Annotated[str, AfterValidator(_worded)]
+Spans = Annotated[list[WordedText], Field(min_length=1)]
 
 
 class Fact(Schema):
     kind: str = "fact"
-    question: Words
-    answer: Words
+    question: WordedText
+    answer: WordedText
     evidence: list[Spans] = Field(min_length=1)
     """Alternatives. The fact is shown if all the spans of one of them are."""
 

@@ -9,7 +9,15 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Self
 
-from turnbudget.evals.replay.report import COLUMN_BY_NAME, COLUMNS, Column, Logged, Ranking, Replay, Setup
+from turnbudget.evals.replay.report import (
+    COLUMN_BY_NAME,
+    COLUMNS,
+    Column,
+    Logged,
+    Ranking,
+    Replay,
+    ReplaySetup,
+)
 from turnbudget.evals.replay.settings import Limit, ReplaySettings
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.json_file import JsonFile
@@ -51,7 +59,7 @@ class Requirement:
             raise _invalid(text, f"{'every' if True in outcomes else 'no'} replay would meet that")
         return cls(text.strip(), column, compare, bound)
 
-    def check_setup(self, setup: Setup) -> None:
+    def check_setup(self, setup: ReplaySetup) -> None:
         """Raises `InvalidInput` if this replay cannot fill the column."""
         key = self.column.key
         if key == "kept" and not setup.facts:
@@ -88,7 +96,7 @@ class Baseline:
         self._name, self._tolerance, self._compares_costs = file.name, tolerance, True
         self._comparisons = {comparison.limit: comparison for comparison in self._replay.comparisons}
 
-    def check_setup(self, setup: Setup, limits: Sequence[Limit], policies: Sequence[str]) -> None:
+    def check_setup(self, setup: ReplaySetup, limits: Sequence[Limit], policies: Sequence[str]) -> None:
         """Raises `InvalidInput` unless the baseline measured the same things in the same way."""
         # Version 1 took no notice of a log's model, times and usage, and so its costs are of another kind.
         self._compares_costs = self._replay.version > 1 or setup.logged == Logged()
@@ -111,7 +119,9 @@ class Baseline:
         worsening = then - now if column.better == "higher" else now - then
         return round(worsening - allowed, 8) > 0  # the ninth digit of a figure may be rounded either way
 
-    def _differences(self, setup: Setup, limits: Sequence[Limit], policies: Sequence[str]) -> Iterator[str]:
+    def _differences(
+        self, setup: ReplaySetup, limits: Sequence[Limit], policies: Sequence[str]
+    ) -> Iterator[str]:
         then, now = self._replay, setup
         if then.inputs.runs_sha256 != now.inputs.runs_sha256:
             yield "other runs"
@@ -129,7 +139,7 @@ class Baseline:
                 break
 
 
-def _options(setup: Setup, with_prices: bool) -> dict[str, object]:
+def _options(setup: ReplaySetup, with_prices: bool) -> dict[str, object]:
     names = ("--price", "--cache-read", "--cache-write", "--output-price")
     prices = ("the model's" if price is None else price for _, price in setup.prices)
     return {
@@ -151,7 +161,7 @@ class Gate:
     def has_conditions(self) -> bool:
         return bool(self.requirements or self.baseline)
 
-    def approve(self, setup: Setup) -> None:
+    def approve(self, setup: ReplaySetup) -> None:
         """Raises `InvalidInput` before the replay, if its results could not be judged."""
         for requirement in self.requirements:
             requirement.check_setup(setup)
@@ -164,7 +174,7 @@ class Gate:
         asked = [each for each in replay.comparisons if each.limit in self.settings.limits]
         return [failure for comparison in asked for failure in self._failures(comparison, replay)]
 
-    def _failures(self, comparison: Ranking, setup: Setup) -> Iterator[str]:
+    def _failures(self, comparison: Ranking, setup: ReplaySetup) -> Iterator[str]:
         limit, over_budget = comparison.limit, comparison.turns_over_budget
         rows = comparison.policies
         if all(row.refused == setup.turns for row in rows):

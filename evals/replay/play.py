@@ -18,7 +18,7 @@ from turnbudget.evals.replay.recorded import (
     why_lost,
 )
 from turnbudget.evals.replay.report import Miss
-from turnbudget.evals.replay.scorecard import Reach, Scorecard
+from turnbudget.evals.replay.scorecard import Scorecard, Visibility
 from turnbudget.evals.replay.sent import SentRequest, handles_in, shows
 from turnbudget.evals.replay.settings import Limit
 from turnbudget.harness.builder import ContextBuilder
@@ -165,7 +165,9 @@ class Player:
         is_huge = turn.newest.tokens > (budget - self._recorded.opening_tokens) / 2
         return is_huge or all(sent.shows(part.text) for part in turn.newest.parts)
 
-    async def _reach(self, hidden: Sequence[Sequence[int]], sent: SentRequest, recall: BaseTool) -> Reach:
+    async def _reach(
+        self, hidden: Sequence[Sequence[int]], sent: SentRequest, recall: BaseTool
+    ) -> Visibility:
         """`hidden` lists the holders of each needed value that is not shown."""
         if not hidden:
             return "visible"

@@ -15,12 +15,12 @@ from turnbudget.evals.replay.sent import (
     RequestReader,
     SentRequest,
     argument_text,
+    copied_values,
     handles_in,
     holders_of,
     keywords_in,
-    lines_in,
     shows,
-    values_in,
+    telling_lines,
 )
 from turnbudget.harness.builder import ContextBuilder, setup_of
 from turnbudget.harness.conversation.items import Item, Message
@@ -104,12 +104,12 @@ async def read_run(recording: Recording, counter: Counter, labels: Sequence[Labe
     turns, said, opening_words = [], frozenset[str](), keywords_in(known_from_start)
     for newest, reply in pairwise(items):
         length = reply.position[0]
-        lines_so_far.update(*map(lines_in, texts[newest.position.at : length]))
+        lines_so_far.update(*map(telling_lines, texts[newest.position.at : length]))
         if speech := [part.text for part in newest.parts if part.role in ("user", "assistant")]:
             said |= keywords_in("\n".join(speech)) - opening_words
         is_counted_elsewhere = recording.stamps and recording.stamps[length].counted_elsewhere
         if reply.role == "assistant" and length >= opening_length and not is_counted_elsewhere:
-            used = {value for call in reply.calls for value in values_in(call)}
+            used = {value for call in reply.calls for value in copied_values(call)}
             needs = {
                 value: holders
                 for value in sorted(used)
@@ -117,7 +117,7 @@ async def read_run(recording: Recording, counter: Counter, labels: Sequence[Labe
                 and (holders := [at for at in range(length) if value in texts[at]])
             }
             called = frozenset(call.name for call in reply.calls)
-            passed = (line for call in reply.calls for line in lines_in(argument_text(call)))
+            passed = (line for call in reply.calls for line in telling_lines(argument_text(call)))
             copied = frozenset(lines_so_far.intersection(passed))
             turns.append(RecordedTurn(length, await untrimmed(length), newest, needs, called, said, copied))
 
@@ -147,7 +147,7 @@ async def read_run(recording: Recording, counter: Counter, labels: Sequence[Labe
 def _told(messages: Sequence[Message], counter: Counter) -> frozenset[str]:
     longest = LONGEST_TYPED * counter.framing.units_per_token
     typed = (part for message in messages for part in message.parts if part.role == "user" and not part.call)
-    return frozenset(line for part in typed if part.tokens <= longest for line in lines_in(part.text))
+    return frozenset(line for part in typed if part.tokens <= longest for line in telling_lines(part.text))
 
 
 def _client_requests(

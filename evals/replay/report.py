@@ -110,7 +110,7 @@ class Logged(Schema):
     """The most that a run's requests held beyond what its log does."""
 
 
-class Setup(Schema):
+class ReplaySetup(Schema):
     """What was replayed, and how."""
 
     version: Literal[1, 2] = 2
@@ -132,6 +132,6 @@ class Recommendation(Schema):
     """As the client did with its own compactions, or nearly."""
 
 
-class Replay(Setup):
+class Replay(ReplaySetup):
     comparisons: list[Ranking]
     recommendation: Recommendation | None = None

@@ -10,8 +10,8 @@ from turnbudget.evals.replay.facts import Label, no_such_run
 from turnbudget.evals.replay.play import Player, play_client, play_untrimmed
 from turnbudget.evals.replay.recommendation import is_past_saving, recommend, within_reach
 from turnbudget.evals.replay.recorded import RecordedRun, read_run
-from turnbudget.evals.replay.report import CLIENT, UNTRIMMED, Inputs, Logged, Ranking, Replay, Setup
-from turnbudget.evals.replay.scorecard import Scorecard, ranked
+from turnbudget.evals.replay.report import CLIENT, UNTRIMMED, Inputs, Logged, Ranking, Replay, ReplaySetup
+from turnbudget.evals.replay.scorecard import Scorecard, ranking_of
 from turnbudget.evals.replay.settings import Limit, ReplaySettings
 from turnbudget.evals.schema import sha256_of
 from turnbudget.harness.counting.loading import counter_loader
@@ -29,7 +29,7 @@ async def replay_all(
     *,
     model: ChatReader | None = None,
     reader: ChatReader | None = None,
-    approve: Callable[[Setup], None] = lambda setup: None,
+    approve: Callable[[ReplaySetup], None] = lambda setup: None,
     advance: Callable[[float], None] = lambda share: None,
 ) -> Replay:
     """Scores each policy of `settings` on the runs and their `labels`.
@@ -58,7 +58,7 @@ async def replay_all(
                 advance(1 / plays)
             await play_untrimmed(recorded, limit, asked, cards[UNTRIMMED])
             play_client(recorded, limit, cards[CLIENT])
-        return ranked(limit, cards)
+        return ranking_of(limit, cards)
 
     limits = within_reach(settings.limits, recorded_runs) if settings.recommends else settings.played
     plays = len(recorded_runs) * len(policies) * len(limits)
@@ -104,7 +104,7 @@ def _setup(
     settings: ReplaySettings,
     model: ChatReader | None,
     reader: ChatReader | None,
-) -> Setup:
+) -> ReplaySetup:
     facts = [
         sha256_of([recorded.recording.id, labelled.length, fact.content()])
         for recorded in recorded_runs
@@ -119,7 +119,7 @@ def _setup(
     )
     billings = [recorded.billing for recorded in recorded_runs if recorded.turns]
     requests = [request for billing in billings for request in billing.requests]
-    return Setup(
+    return ReplaySetup(
         runs=len(recorded_runs),
         turns=sum(len(recorded.turns) for recorded in recorded_runs),
         facts=len(facts),

@@ -14,7 +14,7 @@ from turnbudget.evals.replay.settings import Limit, Tariff
 from turnbudget.harness.ledger.entry import AuxiliaryCall, Usage
 from turnbudget.harness.prediction import Provider
 
-Reach = Literal["visible", "recoverable", "lost"]  # of the needed value that is hardest to get at
+Visibility = Literal["visible", "recoverable", "lost"]  # of the needed value that is hardest to get at
 
 
 class Scorecard:
@@ -36,7 +36,7 @@ class Scorecard:
         return sum(self._costs.values())
 
     def add_request(
-        self, turn: RecordedTurn, sent: SentRequest, budget: int, fit: bool, reach: Reach
+        self, turn: RecordedTurn, sent: SentRequest, budget: int, fit: bool, reach: Visibility
     ) -> None:
         is_whole = sent is turn.untrimmed  # and so shows everything, which would take long to find out
         if turn.copied:
@@ -49,7 +49,7 @@ class Scorecard:
             self.scores["said"].append(1 - len(unshown) / len(turn.said))
         if turn.needs:
             self.scores["ready"].append(fit and reach == "visible")
-            for name in get_args(Reach):
+            for name in get_args(Visibility):
                 self.scores[name].append(reach == name)
 
     def add_fact(self, kept: bool, answer: GradedAnswer | None) -> None:
@@ -91,7 +91,7 @@ class Scorecard:
         )
 
 
-def ranked(limit: Limit, cards: Mapping[str, Scorecard]) -> Ranking:
+def ranking_of(limit: Limit, cards: Mapping[str, Scorecard]) -> Ranking:
     """`cards` are by policy, with those of `UNTRIMMED` and `CLIENT`."""
     whole, paid = cards[UNTRIMMED], cards[CLIENT].cost
     rows = {name: card.row(name, whole.cost, paid) for name, card in cards.items()}

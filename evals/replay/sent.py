@@ -42,7 +42,7 @@ def _words(text: str) -> str:
 words_of = cached_by_text(50 * MEGABYTE)(_words)
 
 
-def lines_in(text: str) -> frozenset[str]:
+def telling_lines(text: str) -> frozenset[str]:
     """The words of each line that is too long to turn up by chance, without the number that a viewer adds."""
     lines = (_words(_LINE_NUMBER.sub("", line)) for line in text.splitlines())
     return frozenset(line for line in lines if len(line.split()) >= SHORTEST_LINE)
@@ -100,7 +100,7 @@ def argument_text(call: Call) -> str:
         return call.arguments  # models do write broken JSON
 
 
-def values_in(call: Call) -> set[str]:
+def copied_values(call: Call) -> set[str]:
     """Ids, numbers, paths, addresses and names from code: what a model must copy and cannot guess."""
     words = (word.strip(_EDGES) for word in _VALUE.findall(argument_text(call)))
     return {word for word in words if len(word) >= SHORTEST_VALUE and _NOT_PROSE.search(word)}
@@ -130,7 +130,7 @@ class SentRequest:
         return any(text in shown for shown in self.texts)
 
     def shows_lines(self, lines: Collection[str]) -> list[bool]:
-        """For those of `lines_in`. A digest may quote one within a line of its own."""
+        """For those of `telling_lines`. A digest may quote one within a line of its own."""
         shown = "".join(map(words_of, self.texts)) if lines else ""
         return [line in shown for line in lines]
 

@@ -17,12 +17,12 @@ PINNED = "pinned"  # the key that marks a message, a record or a tool
 NO_IMAGES = "[images omitted]"  # new text that ends like this is sent without the images beside it
 # A fragment is one of several items that make up a reply. A sequel finishes the reply before it.
 # A chunk is one piece of a streamed reply, and belongs with the chunks next to it.
-Link = Literal["", "fragment", "sequel", "chunk"]
+ReplyLink = Literal["", "fragment", "sequel", "chunk"]
 # A provider's own summary of the history. Some providers then ignore everything that stands before it.
 Compaction = Literal["", "adds", "replaces"]
 UNSEEN_CALL = "*"  # among the open calls: an item that only the provider holds, which may be any call
 
-Kind = Literal["system", "tool", "message", "step", "record", "note"]
+ItemKind = Literal["system", "tool", "message", "step", "record", "note"]
 
 NOTE_BEFORE, RECORD, MESSAGE, NOTE_AFTER = range(4)  # the layers at one message, in their order
 SYSTEM_AT, TOOLS_AT = -2, -1  # system text that is given beside the messages, and the tools, come first
@@ -64,7 +64,7 @@ class Message:
     fields: dict[str, Any]  # a snapshot, to notice a later change in place
     size: int  # of its fields as JSON, in bytes
     format: str  # the name of the adapter that read it
-    link: Link = ""
+    link: ReplyLink = ""
     pinned: bool = False
     name: str = ""  # of its speaker, where several share a role
     attachments: tuple[str, ...] = ()  # the kind of each image, recording or file, and a file's name
@@ -106,7 +106,7 @@ class Item:
     """
 
     id: str
-    kind: Kind
+    kind: ItemKind
     parts: tuple[Part, ...]
     tokens: int
     fingerprint: str

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from turnbudget.harness.files.log_rows import History, Link, Row, Source, as_blocks, ids_in, path_to
+from turnbudget.harness.files.log_rows import History, LogFile, Row, TreeLink, as_blocks, ids_in, path_to
 from turnbudget.harness.files.runs import Recording, Remark, Remarks, Stamp
 from turnbudget.harness.formats.replies import reported_usage
 
@@ -20,7 +20,7 @@ def claims(row: Row) -> bool:
     return is_row and not row.keys().isdisjoint(("parentUuid", "sessionId", "leafUuid", "isSnapshotUpdate"))
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     threads = _threads(source.rows, source.remarks)
     if not threads:
         source.remarks.add(Remark.SHORT_RUN)
@@ -90,9 +90,9 @@ def _conversation(rows: Sequence[Row], remarks: Remarks) -> Iterator[tuple[Row, 
             remarks.add(Remark.ABANDONED)
 
 
-def _link(row: Row) -> Link:
+def _link(row: Row) -> TreeLink:
     is_compaction = bool(row.get("isCompactSummary")) or _kind(row) == "compact_boundary"
-    return Link(row.text("uuid"), _parent(row), is_compaction or "parentUuid" not in row)
+    return TreeLink(row.text("uuid"), _parent(row), is_compaction or "parentUuid" not in row)
 
 
 def _with_offshoots(rows: Sequence[Row], path: set[int]) -> set[int]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.json_file import JsonFile
-from turnbudget.harness.files.log_rows import History, Row, Source, base64_block
+from turnbudget.harness.files.log_rows import History, LogFile, Row, base64_block
 from turnbudget.harness.files.runs import SHRUNK, Recording, Remark, Stamp
 from turnbudget.harness.formats.native import json_object, to_json
 from turnbudget.harness.textfile import read_text
@@ -33,7 +33,7 @@ def claims(rows: Sequence[Row]) -> bool:
     return is_task or any("modelInfo" in row for row in rows)
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     if "role" in source.rows[0]:
         yield _history(source.rows, _requests(source), _TASK_COUNTS, source).run("")
         return
@@ -47,7 +47,7 @@ def runs_in(source: Source) -> Iterator[Recording]:
         yield _history(messages, requests, _SESSION_COUNTS, source).run(name, system=system)
 
 
-def _requests(source: Source) -> list[Row]:
+def _requests(source: LogFile) -> list[Row]:
     """By the place of its reply, the usage and time of each request, and the messages that it left out."""
     shown, beside = list[Row](), Path(source.path).parent / "ui_messages.json"
     try:
@@ -65,7 +65,7 @@ def _requests(source: Source) -> list[Row]:
     return [requests[place] for place in range(len(source.rows) + 1)]
 
 
-def _history(messages: Sequence[Row], requests: list[Row], counts: Sequence[str], source: Source) -> History:
+def _history(messages: Sequence[Row], requests: list[Row], counts: Sequence[str], source: LogFile) -> History:
     """`counts` are the keys of a request's usage."""
     history, stamps = History(source.remarks), list(_stamps(messages, requests, counts))
     deleted = last_size = 0

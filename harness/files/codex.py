@@ -8,9 +8,9 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.log_rows import (
     ABORTED,
     NO_STAMP,
+    LogFile,
     LoggedMessage,
     Row,
-    Source,
     logged_run,
     paired,
     sound_lines,
@@ -39,7 +39,7 @@ def claims(row: Row) -> bool:
     return is_wrapped or row.get("record_type") == "state"
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     for rows in _split(source.rows):
         header, history = _header(rows), _Rollout(source.remarks)
         start = next((place for place, row in enumerate(rows) if _is_subagents_own(row, header)), 0)
@@ -183,7 +183,7 @@ def _is_subagents_own(row: Row, header: Row) -> bool:
     return False
 
 
-def _inherited(header: Row, source: Source) -> list[Row]:
+def _inherited(header: Row, source: LogFile) -> list[Row]:
     """A fork does not copy its history. It names the log that holds it, and the row at which it left."""
     inherited, seen = list[Row](), set[Path]()
     while base := header.row("history_base"):
@@ -201,7 +201,7 @@ def _inherited(header: Row, source: Source) -> list[Row]:
     return inherited
 
 
-def _log_of(thread: str, source: Source) -> Path | None:
+def _log_of(thread: str, source: LogFile) -> Path | None:
     """Beside this log, or under another day if the folders are Codex's own: year, month and day."""
     if str(source.path) == STANDARD_INPUT or not _THREAD_ID.fullmatch(thread):
         return None

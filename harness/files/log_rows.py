@@ -87,7 +87,7 @@ class Row(dict[str, Any]):
         return usage if usage.input_tokens else None
 
 
-class Source(NamedTuple):
+class LogFile(NamedTuple):
     rows: list[Row]
     path: FilePath
     remarks: Remarks
@@ -125,7 +125,7 @@ def base64_block(mime: str, data: str) -> Block:
     return {"type": kind, "source": {"type": "base64", "media_type": mime, "data": data}}
 
 
-class Link(NamedTuple):
+class TreeLink(NamedTuple):
     """A row's place in a log that is a tree."""
 
     own: str
@@ -133,7 +133,7 @@ class Link(NamedTuple):
     follows_on: bool  # it needs no parent, since it comes after the row before
 
 
-def path_to(place: int, links: Sequence[Link], remarks: Remarks) -> set[int]:
+def path_to(place: int, links: Sequence[TreeLink], remarks: Remarks) -> set[int]:
     """The places of the rows that lead to that one. Where a link is broken, the row before stands in."""
     place_of = {link.own: at for at, link in enumerate(links) if link.own}
     path, earliest = set[int](), place

@@ -9,8 +9,15 @@ from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files import claude_code, cline, codex, opencode, otel, pi
 from turnbudget.harness.files.bodies import outermost
 from turnbudget.harness.files.json_file import JsonFile
-from turnbudget.harness.files.log_rows import Row, Source, sound_lines
-from turnbudget.harness.files.runs import Recording, Remark, Remarks, checked, own_replies, without_repeats
+from turnbudget.harness.files.log_rows import LogFile, Row, sound_lines
+from turnbudget.harness.files.runs import (
+    Recording,
+    Remark,
+    Remarks,
+    checked,
+    own_replies,
+    without_copied_runs,
+)
 from turnbudget.harness.textfile import FilePath, decoded, name_of, read_bytes
 
 ROWS_TO_TELL_BY = 20
@@ -19,7 +26,7 @@ ROWS_TO_TELL_BY = 20
 class _LogFormat(NamedTuple):
     kind: str
     claims: Callable[[Sequence[Row]], bool]
-    runs_in: Callable[[Source], Iterable[Recording]]
+    runs_in: Callable[[LogFile], Iterable[Recording]]
 
 
 def _by_any_row(claims: Callable[[Row], bool]) -> Callable[[Sequence[Row]], bool]:
@@ -71,7 +78,7 @@ def read_json(text: str, path: FilePath) -> Log | JsonFile:
         if not (form := _format_of(rows)):
             return file
         remarks.add(Remark.OTHER_ROW, "not an object", len(values) - len(rows))
-    runs = without_repeats(list(_valid(form.runs_in(Source(rows, path, remarks)), remarks)), remarks)
+    runs = without_copied_runs(list(_valid(form.runs_in(LogFile(rows, path, remarks)), remarks)), remarks)
     return Log(form.kind, list(_numbered(runs)), remarks)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.files.log_rows import History, Row, Source, base64_block
+from turnbudget.harness.files.log_rows import History, LogFile, Row, base64_block
 from turnbudget.harness.files.runs import Recording, Remark, Stamp
 from turnbudget.harness.formats.base import Block
 from turnbudget.harness.ledger.entry import Usage
@@ -50,7 +50,7 @@ def _stored_messages(tables: sqlite3.Connection, session: str) -> Iterator[dict[
         yield {"info": {**json.loads(info), "id": name}, "parts": [json.loads(part) for (part,) in parts]}
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     for export in source.rows:
         session, logged = export.row("info"), export.rows("messages")
         messages, history = _before_revert(logged, session), History(source.remarks)

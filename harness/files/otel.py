@@ -16,7 +16,7 @@ from pydantic.alias_generators import to_camel
 
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.files.json_file import JsonFile
-from turnbudget.harness.files.log_rows import ABORTED, LoggedMessage, Row, Source, logged_run, paired
+from turnbudget.harness.files.log_rows import ABORTED, LogFile, LoggedMessage, Row, logged_run, paired
 from turnbudget.harness.files.runs import Recording, Remark, Remarks, Stamp
 from turnbudget.harness.formats.base import Block
 from turnbudget.harness.formats.native import to_json
@@ -290,7 +290,7 @@ class _TracedRun:
     was_cut: bool = False  # the agent sent less than the whole history at some point
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     runs: list[_TracedRun] = []
     by_last_reply: defaultdict[str, list[_TracedRun]] = defaultdict(list)
     for conversation, call in _calls(_spans(source.rows), source.remarks):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from turnbudget.harness.files.log_rows import History, Link, Row, Source, base64_block, path_to
+from turnbudget.harness.files.log_rows import History, LogFile, Row, TreeLink, base64_block, path_to
 from turnbudget.harness.files.runs import Recording, Remark, Remarks, Stamp
 from turnbudget.harness.formats.base import Block
 from turnbudget.harness.ledger.entry import Usage
@@ -15,7 +15,7 @@ def claims(row: Row) -> bool:
     return (row.get("type") == "session" and "cwd" in row) or {"type", "parentId", "message"} <= row.keys()
 
 
-def runs_in(source: Source) -> Iterator[Recording]:
+def runs_in(source: LogFile) -> Iterator[Recording]:
     headers = [place for place, row in enumerate(source.rows) if place and row.get("type") == "session"]
     for start, end in pairwise([0, *headers, None]):  # logs may have been joined into one file
         rows, history = source.rows[start:end], History(source.remarks)
@@ -34,9 +34,9 @@ def _last_branch(rows: Sequence[Row], remarks: Remarks) -> list[Row]:
     return [rows[place] for place in sorted(path)]
 
 
-def _link(row: Row) -> Link:
+def _link(row: Row) -> TreeLink:
     """Version 1 has no links."""
-    return Link(row.text("id"), row.text("parentId"), "parentId" not in row)
+    return TreeLink(row.text("id"), row.text("parentId"), "parentId" not in row)
 
 
 def _add(row: Row, rows: Sequence[Row], history: History) -> None:

@@ -20,10 +20,10 @@ from turnbudget.harness.files.bodies import TEXT_HINT, NoMessages, SavedConversa
 from turnbudget.harness.files.json_file import JsonFile
 from turnbudget.harness.files.logs import Log, read_json, read_log_text
 from turnbudget.harness.files.opencode import exports_in, is_database
-from turnbudget.harness.files.runs import Recording, Remark, Remarks, checked, without_repeats
+from turnbudget.harness.files.runs import Recording, Remark, Remarks, checked, without_copied_runs
 from turnbudget.harness.textfile import MEBIBYTE, STANDARD_INPUT, FilePath, line_at, name_of
 
-Run = TypeVar("Run", Recording, SavedConversation)
+R = TypeVar("R", Recording, SavedConversation)
 
 IDS_SHOWN = 5
 MAX_RECORDS = 1_000_000
@@ -117,7 +117,7 @@ def _from_folder(path: Path, wanted: str | None, form: FileForm) -> Recording:
     return chosen
 
 
-def _choose(runs: Sequence[Run], wanted: str | None, path: FilePath) -> Run:
+def _choose(runs: Sequence[R], wanted: str | None, path: FilePath) -> R:
     """The one whose id is `wanted`, or the only one."""
     if len(chosen := [run for run in runs if wanted in (None, run.id)]) == 1:
         return chosen[0]
@@ -199,7 +199,7 @@ def _runs_of(
 
     uses = Counter(run.id for run in runs)
     runs = [replace(run, id=f"{run.file}#{run.id}") if uses[run.id] > 1 else run for run in runs]
-    kept = [run for run in runs if run.id == wanted] or without_repeats(runs, remarks)
+    kept = [run for run in runs if run.id == wanted] or without_copied_runs(runs, remarks)
     for file_remarks in dict.fromkeys(run.remarks for run in kept if run.remarks):
         remarks.include(file_remarks)
     if not kept:

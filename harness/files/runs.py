@@ -95,7 +95,7 @@ def own_replies(messages: Sequence[Message], stamps: Sequence[Stamp]) -> dict[st
     }
 
 
-def without_repeats(runs: Sequence[Recording], remarks: "Remarks") -> list[Recording]:
+def without_copied_runs(runs: Sequence[Recording], remarks: "Remarks") -> list[Recording]:
     """A resume or a fork copies replies. Each counts in the longest run that has it, and only there."""
     known, kept = set[str](), dict(enumerate(runs))
     for number, run in sorted(kept.items(), key=lambda numbered: -len(numbered[1].replies)):

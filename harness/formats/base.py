@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from turnbudget.harness.conversation.items import PINNED, Call, Compaction, Link
+from turnbudget.harness.conversation.items import PINNED, Call, Compaction, ReplyLink
 from turnbudget.harness.counting.media import Media, MediaKind
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.formats.native import Fields, as_mapping, field, plain, to_json
@@ -64,7 +64,7 @@ class Outline(NamedTuple):
     blocks: Sequence[Block] | None  # None if the message has no place for words of its own
     pieces: Sequence[Piece] = ()  # what it holds outside its blocks
     name: str = ""
-    link: Link = ""
+    link: ReplyLink = ""
 
 
 class DeclaredTool(NamedTuple):

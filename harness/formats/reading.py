@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from turnbudget.harness.conversation.items import PINNED, Call, Link, Message, Part, fingerprint_of
+from turnbudget.harness.conversation.items import PINNED, Call, Message, Part, ReplyLink, fingerprint_of
 from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.counting.media import Media, media_tokens
 from turnbudget.harness.errors import InvalidInput, naming
@@ -208,7 +208,7 @@ def _counted(pieces: Iterable[Piece], own: Format, counter: Counter) -> _Content
     return content
 
 
-def _link(outline: Outline, opaque: Sequence[Opaque]) -> Link:
+def _link(outline: Outline, opaque: Sequence[Opaque]) -> ReplyLink:
     """A tool that the provider runs may be called in one assistant message and answered in the next."""
     answered = {piece.answers for piece in opaque if piece.answers}
     if answered and outline.role == "assistant":

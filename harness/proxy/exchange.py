@@ -20,11 +20,11 @@ from turnbudget.harness.proxy.recall import Recall
 from turnbudget.harness.proxy.upstream import (
     Upstream,
     UpstreamUnreachable,
+    body_bytes,
     break_off,
     headers_for_upstream,
     send_body,
     send_head,
-    written,
 )
 from turnbudget.harness.runtime import in_thread
 from turnbudget.harness.turn.pipeline import Turn
@@ -115,7 +115,7 @@ class Exchange:
             reply = await self._open(self.sent)
         else:
             self._added = self.api.to_ask_for_usage(fitted) if fitted.get("stream") else {}
-            reply = await self._open(written(fitted | self._added), *_OF_THE_BYTES)
+            reply = await self._open(body_bytes(fitted | self._added), *_OF_THE_BYTES)
         # A request that goes as it came is not to be tried again, and its refusal says nothing of ours.
         return reply if self._as_it_came else await self._unless_refused(reply)
 
@@ -124,7 +124,7 @@ class Exchange:
             raise NotCalledInShadow
         if is_stream := self._body.get("stream"):  # some servers refuse any request that is not streamed
             body = {**body, "stream": True, **self.api.usage_request}
-        reply = await self._open(written(body), *_OF_THE_BYTES, "idempotency-key")
+        reply = await self._open(body_bytes(body), *_OF_THE_BYTES, "idempotency-key")
         content = await self.upstream.whole(await self._unless_refused(reply))
         if not is_stream:
             return json.loads(content)

@@ -102,7 +102,7 @@ class Upstream:
         return UpstreamUnreachable(f"the connection to {place} failed ({type(error).__name__}{cause})")
 
 
-def written(body: Body) -> bytes:
+def body_bytes(body: Body) -> bytes:
     text = _ENCODER.encode(body)
     if "Infinity" in text:  # which is not JSON, but is how Python writes a number too large for a float
         text = _STRING_OR_INFINITY.sub(lambda found: found[1] or "1e999", text)

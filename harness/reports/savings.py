@@ -10,7 +10,7 @@ from typing import Any
 from turnbudget.harness.counting.profiles import published_window
 from turnbudget.harness.display import counted, percent
 from turnbudget.harness.ledger.entry import Usage
-from turnbudget.harness.prediction import USUAL_RATES, Evidence, Prompt, Provider
+from turnbudget.harness.prediction import USUAL_RATES, Prompt, Provider, RealRequest
 from turnbudget.harness.reports.tables import LedgerTables
 
 _REQUESTS = """SELECT entry_id, tenant, session, shadow, model, host, lapsed, since, rewrite, break_cause,
@@ -22,7 +22,7 @@ _CALLS = """SELECT call_model, call_input AS input_tokens, call_tokens - call_in
 _COUNTS = ("requests", "unreported", "beyond_window")
 _AT_THE_HEAD = ("tools", "system", "rules")  # such a change breaks the whole history's prefix as well
 
-Row = dict[str, Any]
+RequestRow = dict[str, Any]
 
 
 class _Session:
@@ -31,7 +31,7 @@ class _Session:
     def __init__(self) -> None:
         self._reported = self._predicted = self._growth = 0  # of the last request
 
-    def usages(self, row: Row, provider: Provider) -> tuple[Usage, Usage]:
+    def usages(self, row: RequestRow, provider: Provider) -> tuple[Usage, Usage]:
         """Of the fitted request and of the whole one. The one that was sent is as reported, if it was."""
         (fitted, whole), size = _prompts(row), row["input_tokens"]
         if not size:
@@ -39,7 +39,7 @@ class _Session:
             return provider.usage(fitted, row["lapsed"]), provider.usage(whole, row["lapsed"])
         reported = Usage.model_validate(row)
         real, other = (whole, fitted) if row["shadow"] else (fitted, whole)
-        evidence: Evidence | None = Evidence(real, reported)
+        evidence: RealRequest | None = RealRequest(real, reported)
         if row["cut"] and row["since"] and self._reported:
             other = self._following(other, row)
             # Where a cut was really made, what it lost of the cache says nothing of the whole history.
@@ -53,7 +53,7 @@ class _Session:
         self._reported, self._predicted = size, predicted.input_tokens
         return (predicted, reported) if row["shadow"] else (reported, predicted)
 
-    def _following(self, counted: Prompt, row: Row) -> Prompt:
+    def _following(self, counted: Prompt, row: RequestRow) -> Prompt:
         """Between cuts both requests grow by the same messages, whose size the provider's counts give."""
         if not (row["rewrite"] or row["break_cause"]):
             size = max(1, self._predicted + row["input_tokens"] - self._reported)
@@ -94,7 +94,7 @@ def savings_in(ledger: LedgerTables) -> dict[str, Any]:
     return {kind: _figures(own) for kind, own in sums.items()}
 
 
-def _prompts(row: Row) -> tuple[Prompt, Prompt]:
+def _prompts(row: RequestRow) -> tuple[Prompt, Prompt]:
     """The fitted and the whole request by our counts, at the provider's rate for the one that was sent."""
     size, cut, prefix = row["fitted"], row["cut"], row["prefix_tokens"]
     sent = size + cut if row["shadow"] else size

@@ -185,7 +185,7 @@ def _calls(report: dict[str, Any]) -> list[tuple[str, dict[str, int]]]:
     return calls[:LISTED] + ([("other purposes", rest)] if rest["calls"] else [])
 
 
-def sentences(report: dict[str, Any]) -> dict[str, str]:
+def summary_in_words(report: dict[str, Any]) -> dict[str, str]:
     """What needs words more than a table, by topic. A topic with nothing to say is empty."""
     counts, spend, unit = report["counts"], report["spend"], report["sizes"]["unit"]
     said = dict.fromkeys(("span", "counts", "subtasks", "breaks", "cost"), "")

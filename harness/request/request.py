@@ -14,7 +14,7 @@ from turnbudget.harness.conversation.items import (
     SYSTEM_AT,
     TOOLS_AT,
     Item,
-    Kind,
+    ItemKind,
     Message,
     Part,
     Position,
@@ -308,7 +308,7 @@ class Request:
         part = Part("record", record.text, tokens, record.id)
         return Item(item_id, "record", (part,), tokens, fingerprint_of(line), position, record.pinned)
 
-    def written_item(self, item_id: str, kind: Kind, role: str, text: str, position: Position) -> Item:
+    def written_item(self, item_id: str, kind: ItemKind, role: str, text: str, position: Position) -> Item:
         """A text that the builder sends as a message of its own."""
         part = Part(role, text, self.counter.text(text), item_id)
         tokens = part.tokens + self.counter.framing.message

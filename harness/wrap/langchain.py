@@ -89,7 +89,7 @@ class BudgetedModel(BaseChatModel):
             system=sent.get("system"),
             reply_schema=self.reply_schema or sent.get("response_format"),
             tool_choice=sent.get("tool_choice") or self.tool_options.get("tool_choice"),
-            **described(self.model, sent, self.setup),
+            **about_model(self.model, sent, self.setup),
             **options,
         )
 
@@ -164,7 +164,7 @@ def configured(config: RunnableConfig, options: Mapping[str, Any]) -> dict[str, 
     return {**fallback, **given, "labels": labels}
 
 
-def described(model: Any, settings: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+def about_model(model: Any, settings: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
     """A chat model's name, window and API, where it states them. `settings` are those of the call."""
     of_model = (setting(model, dict, name) for name in ("model_kwargs", "extra_body"))
     given = [each or {} for each in (settings, settings.get("extra_body"), *of_model)]

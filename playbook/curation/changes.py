@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from turnbudget.harness.conversation.items import fingerprint_of
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.playbook.document import Document, Fields, list_item
-from turnbudget.playbook.entry import Entry, Tally, Text, free_id, scope_parts
+from turnbudget.playbook.entry import Entry, Tally, TypedText, free_id, scope_parts
 from turnbudget.playbook.storage import Contents, records
 from turnbudget.playbook.usage import HistoryKey
 from turnbudget.playbook.wording import meaning, meaning_of, safety_mark
@@ -23,18 +23,18 @@ class RuleChange(BaseModel):
     One that a model made is a *proposal*: it has an `id`, and waits in the pending file for a person.
     """
 
-    id: Text = ""
+    id: TypedText = ""
     action: Literal["add", "update", "merge", "retire", "helped", "harmed"]
-    entries: list[Text] = []
-    was: list[Text] = []  # their wording when the model read them
-    rule: Text = ""
-    scope: Text = ""
-    grounds: Text
-    source: Text = ""
-    occasion: Text = ""  # of a verdict
-    judge: Text = ""  # that proposed it, if one did
-    newer: Text = ""  # the entry that contradicts the one to retire
-    newer_was: Text = ""
+    entries: list[TypedText] = []
+    was: list[TypedText] = []  # their wording when the model read them
+    rule: TypedText = ""
+    scope: TypedText = ""
+    grounds: TypedText
+    source: TypedText = ""
+    occasion: TypedText = ""  # of a verdict
+    judge: TypedText = ""  # that proposed it, if one did
+    newer: TypedText = ""  # the entry that contradicts the one to retire
+    newer_was: TypedText = ""
     rejected: bool = Field(default=False, exclude=True)  # and kept, so that a judge does not make it again
 
     @property

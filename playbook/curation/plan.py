@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from turnbudget.playbook.curation.changes import RuleChange, check_changes, dated, merged, most_helpful_first
 from turnbudget.playbook.curation.grounds import TrackRecord, find_grounds
 from turnbudget.playbook.entry import Entry, grouped
-from turnbudget.playbook.selection import Count, packed, render, standing
+from turnbudget.playbook.selection import Count, packed, rules_text, standing
 from turnbudget.playbook.storage import Contents
 from turnbudget.playbook.trial import Effect
 from turnbudget.playbook.wording import (
@@ -106,8 +106,8 @@ def make_plan(
         similar=similar,
         review=review,
         undecided=list(_undecided(staying, effects)),
-        tokens_before=count(render(list(contents.entries.values()))),
-        tokens_after=count(render(staying)),
+        tokens_before=count(rules_text(list(contents.entries.values()))),
+        tokens_after=count(rules_text(staying)),
         max_tokens=max_tokens,
         rules={name: as_meant(by_id[name]) for names in mentions for name in names},
     )
@@ -136,7 +136,7 @@ def _over_cap(
     today: date,
     count: Count,
 ) -> dict[str, str]:
-    if count(render(entries)) <= cap:
+    if count(rules_text(entries)) <= cap:
         return {}
     latest_first = entries[::-1]
     helpful = {name for name, effect in effects.items() if effect.verdict == "helps"}

@@ -32,8 +32,8 @@ from turnbudget.playbook.curation.reflection import (
     Review,
     T,
     closest_to,
-    listed,
-    parsed,
+    list_in_reply,
+    rules_by_id,
     without_known_rules,
 )
 from turnbudget.playbook.document import Document
@@ -74,7 +74,7 @@ class _ProposedRule(BaseModel):
     corrections: list[int]
 
 
-class Correction(BaseModel):
+class UserCorrection(BaseModel):
     session: str  # its key
     quote: str
     lesson: str
@@ -94,7 +94,7 @@ class Memory(BaseModel):
 
     version: int = VERSION
     sessions: dict[str, ReadSession] = {}
-    corrections: list[Correction] = []
+    corrections: list[UserCorrection] = []
 
     def recognize(self, name: str, record: RunRecord) -> tuple[str, int]:
         """The session's key, and how many of its messages have been read.
@@ -110,7 +110,7 @@ class Memory(BaseModel):
                     key = known
         return key, start
 
-    def add(self, correction: Correction) -> None:
+    def add(self, correction: UserCorrection) -> None:
         """A log whose start was trimmed passes for a new session, but it cannot repeat itself into a rule."""
         name = self.sessions[correction.session].name
         namesakes = {key for key, each in self.sessions.items() if each.name == name} - {correction.session}
@@ -163,7 +163,9 @@ class Learner(Reflection):
         review, words = Review(self, record, session, key, start), record.users_words(start)
 
         def findings(reply: str) -> tuple[list[_Noted], list[RuleChange]]:
-            return parsed(reply, "corrections", list[_Noted]), review.verdicts(reply) if review.shown else []
+            return list_in_reply(reply, "corrections", list[_Noted]), review.verdicts(
+                reply
+            ) if review.shown else []
 
         noted: list[_Noted] = []
         verdicts: list[RuleChange] = []
@@ -179,12 +181,12 @@ class Learner(Reflection):
                 name=name, scope=self.scope or "", tenant=self.tenant, landmarks=landmarks
             )
             for quote, lesson in typed:
-                memory.add(Correction(session=key, quote=encodable(quote), lesson=lesson))
+                memory.add(UserCorrection(session=key, quote=encodable(quote), lesson=lesson))
         misquoted = len(noted) - len(typed)
         dropped = f", and {misquoted:,} dropped as not clearly the user's" if misquoted else ""
         return counted(len(typed), "correction") + dropped
 
-    def _weigh(self, shown: Sequence[Correction], memory: Memory) -> None:
+    def _weigh(self, shown: Sequence[UserCorrection], memory: Memory) -> None:
         """Has the generator propose a rule wherever these corrections recur."""
         contents = read_contents(self.storage)
         found = self._ask("generator", GENERATOR, self._prompt(shown, contents), partial(_supported, shown))
@@ -196,7 +198,7 @@ class Learner(Reflection):
                 if _identity(each) in weighed:
                     each.state = "spent" if _identity(each) in spent else "weighed"
 
-    def _to_weigh(self, memory: Memory) -> list[Correction]:
+    def _to_weigh(self, memory: Memory) -> list[UserCorrection]:
         """New corrections of this scope and tenant, and the earlier ones that are most like them.
 
         None if nothing is new, or if too few sessions have any.
@@ -212,7 +214,7 @@ class Learner(Reflection):
         closest = sorted(range(len(earlier)), key=scores.__getitem__)[-AT_ONCE:]
         return [*(earlier[place] for place in sorted(closest)), *new]
 
-    def _prompt(self, shown: Sequence[Correction], contents: Contents) -> str:
+    def _prompt(self, shown: Sequence[UserCorrection], contents: Contents) -> str:
         sessions = list(dict.fromkeys(each.session for each in shown))
         corrections = "\n".join(
             f"{number}. In session {sessions.index(each.session) + 1} the user said {quoted(each.quote)}. "
@@ -221,9 +223,9 @@ class Learner(Reflection):
         )
         waiting = [Entry(each.id, each.rule, each.scope) for each in changes.waiting(contents) if each.rule]
         rules = [entry for entry in (*contents.entries.values(), *waiting) if entry.applies_in(self.scope)]
-        return f"Rules, by id:\n{listed(closest_to(corrections, rules))}\n\nCorrections:\n{corrections}"
+        return f"Rules, by id:\n{rules_by_id(closest_to(corrections, rules))}\n\nCorrections:\n{corrections}"
 
-    def _proposal(self, rule: str, grounds: Sequence[Correction], memory: Memory) -> RuleChange:
+    def _proposal(self, rule: str, grounds: Sequence[UserCorrection], memory: Memory) -> RuleChange:
         sessions = counted(len({each.session for each in grounds}), "session")
         quotes = (f'{_said_in(memory.sessions[each.session].name)}{each.quote}"' for each in grounds)
         return RuleChange(
@@ -315,14 +317,14 @@ def _editing_memory(storage: Storage) -> Iterator[Memory]:
         Path(staged.name).replace(storage.state / MEMORY_FILE)
 
 
-def _identity(correction: Correction) -> tuple[str, str, str]:
+def _identity(correction: UserCorrection) -> tuple[str, str, str]:
     return correction.session, correction.quote, correction.lesson
 
 
-def _supported(shown: Sequence[Correction], reply: str) -> list[tuple[str, list[Correction]]]:
+def _supported(shown: Sequence[UserCorrection], reply: str) -> list[tuple[str, list[UserCorrection]]]:
     """The rules whose corrections come from enough sessions, each with those."""
     found = []
-    for each in parsed(reply, "rules", list[_ProposedRule]):
+    for each in list_in_reply(reply, "rules", list[_ProposedRule]):
         if invented := [number for number in each.corrections if not 1 <= number <= len(shown)]:
             raise InvalidInput(f"it names correction {invented[0]}, which it was not shown")
         grounds = [shown[number - 1] for number in sorted(set(each.corrections))]

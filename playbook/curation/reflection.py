@@ -155,7 +155,7 @@ class Review:
         handover = record.handover(min(RUN_TOKENS, window // 2), start)
         self.shown = {e.id: e for e in closest_to(handover, self._given(reflection.tenant, session))}
         ending = f"\n\nOutcome: {quoted(record.withheld(outcome))}" if outcome else ""
-        self.prompt = f"Rules, by id:\n{listed(self.shown.values())}\n\nThe run:\n{handover}{ending}"
+        self.prompt = f"Rules, by id:\n{rules_by_id(self.shown.values())}\n\nThe run:\n{handover}{ending}"
         self._occasion = occasion(reflection.tenant, session, None, key if session is None else None)
         self._source = f"reflection on {f'run {key[:8]}' if session is None else f'session {session}'}"
 
@@ -170,7 +170,7 @@ class Review:
         return [entry for entry in entries if entry.id in sent]
 
     def verdicts(self, reply: str) -> list[RuleChange]:
-        verdicts = parsed(reply, "verdicts", list[_ProposedVerdict])
+        verdicts = list_in_reply(reply, "verdicts", list[_ProposedVerdict])
         if len({each.entry for each in verdicts}) < len(verdicts):
             raise InvalidInput("it judges an entry twice")
         return [
@@ -179,7 +179,7 @@ class Review:
 
     def changes(self, reply: str) -> list[RuleChange]:
         proposals = []
-        for change in parsed(reply, "changes", list[_ProposedChange], MAX_CHANGES):
+        for change in list_in_reply(reply, "changes", list[_ProposedChange], MAX_CHANGES):
             named = most_helpful_first(self._named(change.entries))
             details = {particulars(meaning_of(entry)) for entry in named}
             if change.action == "merge" and len(details) > 1:
@@ -208,7 +208,7 @@ def closest_to(text: str, entries: list[Entry]) -> list[Entry]:
     return packed(ranked(entries, text, (), 0, utc_today()), entries, RULE_CHARACTERS, len)
 
 
-def listed(entries: Iterable[Entry]) -> str:
+def rules_by_id(entries: Iterable[Entry]) -> str:
     """With the headings that the agent read them under, which may limit a rule or turn it round."""
     lines = []
     for title, members in by_heading(entries, title_of).items():
@@ -230,7 +230,7 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def parsed(reply: str, key: str, kind: type[list[T]], most: int | None = None) -> list[T]:
+def list_in_reply(reply: str, key: str, kind: type[list[T]], most: int | None = None) -> list[T]:
     """The list under `key` in the reply's JSON object."""
     schema = create_model("Reply", listed=(kind, Field(alias=key, max_length=most)))
     try:  # models like to put a fence or a sentence around it

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from turnbudget.harness.text import function_words
-from turnbudget.policies.digest.statements import Entry, Kind, Links, Statement, length_of
+from turnbudget.policies.digest.statements import DigestEntry, Kind, Links, Statement, length_of
 from turnbudget.policies.shared.prose import PIECE, RARE, is_list_item, is_question
 from turnbudget.policies.shared.values import is_amount
 
@@ -20,7 +20,7 @@ WHILE_WAITING = 8  # messages that may stand between a question and its answer
 _ITEM_LABEL = re.compile(r"\W*(\w{1,3})[.)）、]")
 
 
-def link_exchanges(entries: Sequence[Entry], links: Links) -> None:
+def link_exchanges(entries: Sequence[DigestEntry], links: Links) -> None:
     link_replies(entries, links)
     _link_endings(entries, links)
     # Only the user can replace the user's word. The agent seldom contradicts itself, so it needs more.
@@ -32,7 +32,7 @@ def link_exchanges(entries: Sequence[Entry], links: Links) -> None:
     _link_corrected_values(entries, links)
 
 
-def link_replies(entries: Sequence[Entry], links: Links) -> None:
+def link_replies(entries: Sequence[DigestEntry], links: Links) -> None:
     """Links each message of the user's to the agent's message just before it."""
     spoken = [entry for entry in entries if entry.role in ("user", "assistant") and entry.body]
     for message, reply in itertools.pairwise(spoken):
@@ -43,7 +43,7 @@ def link_replies(entries: Sequence[Entry], links: Links) -> None:
                 _link_reply(reply, message, links)
 
 
-def _link_reply(reply: Entry, message: Entry, links: Links) -> None:
+def _link_reply(reply: DigestEntry, message: DigestEntry, links: Links) -> None:
     questions = [statement for statement in message.body if is_question(statement.text)]
     opening, is_brief = reply.body[0], length_of(reply.body) <= BRIEF_REPLY
     answered = questions[-1:]
@@ -58,7 +58,7 @@ def _link_reply(reply: Entry, message: Entry, links: Links) -> None:
         links.needs[question].append(opening)
 
 
-def _offer(message: Entry, reply: Entry) -> list[Statement]:
+def _offer(message: DigestEntry, reply: DigestEntry) -> list[Statement]:
     """The items of a message's lists: any that the reply names, then numbered ones, then those with values.
 
     Where it asks something and has no list, its last sentences.
@@ -76,9 +76,11 @@ def _offer(message: Entry, reply: Entry) -> list[Statement]:
     return [item for item, length in zip(items, lengths, strict=True) if length <= PIECE]
 
 
-def _link_endings(entries: Sequence[Entry], links: Links) -> None:
+def _link_endings(entries: Sequence[DigestEntry], links: Links) -> None:
     """Links each message of the user's to what came of it."""
-    turns: list[tuple[Entry, list[Entry]]] = []  # each request, with what the agent then said and did
+    turns: list[
+        tuple[DigestEntry, list[DigestEntry]]
+    ] = []  # each request, with what the agent then said and did
     for entry in entries:
         if entry.role == "user":
             turns.append((entry, []))
@@ -102,11 +104,11 @@ def _link_endings(entries: Sequence[Entry], links: Links) -> None:
         links.needs[request.head] += _ending(since)
 
 
-def _asks(entry: Entry) -> bool:
+def _asks(entry: DigestEntry) -> bool:
     return not entry.call and any(is_question(statement.text) for statement in entry.body)
 
 
-def _ending(turn: Sequence[Entry]) -> list[Statement]:
+def _ending(turn: Sequence[DigestEntry]) -> list[Statement]:
     """The opening of what the agent last told the user in a turn."""
     report = next((entry for entry in reversed(turn) if entry.is_report), None)
     if report is None:
@@ -140,7 +142,7 @@ def _link_restatements(said: Sequence[Statement], least_share: float, links: Lin
         links.needs[said[place]].append(said[other])
 
 
-def _link_corrected_values(entries: Sequence[Entry], links: Links) -> None:
+def _link_corrected_values(entries: Sequence[DigestEntry], links: Links) -> None:
     """A value that the user gave needs the last other one of its form: a phone number, a date, an address."""
     latest: dict[str, tuple[str, Statement]] = {}
     for entry in reversed(entries):

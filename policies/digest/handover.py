@@ -15,7 +15,7 @@ from turnbudget.harness.policy import View
 from turnbudget.policies.digest.exchanges import link_exchanges
 from turnbudget.policies.digest.lines import GAP
 from turnbudget.policies.digest.reading import NEAR, ItemReader
-from turnbudget.policies.digest.statements import Entry, Links, Selection, Statement
+from turnbudget.policies.digest.statements import DigestEntry, Links, Selection, Statement
 from turnbudget.policies.digest.summary_note import last_message, note_text
 from turnbudget.policies.digest.tiers import (
     Told,
@@ -203,7 +203,7 @@ class Handover:
         return replace(fold, text=f"{text}\n{fold.text}", quotes=[*facts, *fold.quotes], summary=summary)
 
     def _written(
-        self, run: Sequence[Item], entries: dict[int, list[Entry]], opening: str
+        self, run: Sequence[Item], entries: dict[int, list[DigestEntry]], opening: str
     ) -> tuple[str, Quotes]:
         """What is shown of these items. `entries` holds what was read of each, by its first message."""
         first = expected = span_of(run[0].id).start
@@ -295,7 +295,7 @@ def alone(statement: Statement) -> str:
     return f"\n{entry.source} {statement.text}{f' returned: {GAP}' if entry.call else ''}"
 
 
-def quotes_of(entry: Entry, shown: Set[Statement], credentials: Credentials, tag: str) -> Quotes:
+def quotes_of(entry: DigestEntry, shown: Set[Statement], credentials: Credentials, tag: str) -> Quotes:
     """An entry under its message's id. A call is quoted from one message, and its result from another."""
     head, body = f"\n{entry.source} {entry.head.text}", _with_gaps(entry.body, shown)
     quotes = [(entry.source, head + body)]

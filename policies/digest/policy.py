@@ -11,7 +11,7 @@ from turnbudget.harness.conversation.items import Item
 from turnbudget.harness.policy import BasePolicy, View
 from turnbudget.policies.digest.handover import FEW_EXCERPTS, Handover, Sizes, is_digest, quoted_in
 from turnbudget.policies.digest.reading import ItemReader
-from turnbudget.policies.digest.summary_note import size_of, summary_so_far
+from turnbudget.policies.digest.summary_note import note_size, summary_so_far
 from turnbudget.policies.shared.choosing import (
     count_fitting,
     free_room,
@@ -80,7 +80,7 @@ class Digest(BasePolicy):
     def handover(self, plan: Plan, summary: ModelSummary, view: View) -> Handover:
         """A summary has been paid for, so the digest grows to hold it as far as it can."""
         usual, limit, most = plan.sizes
-        beside_summary = min(plan.free, size_of(summary, view) + usual // 2) if summary.text else 0
+        beside_summary = min(plan.free, note_size(summary, view) + usual // 2) if summary.text else 0
         for larger in (max(limit, beside_summary), plan.free):
             handover = Handover(plan.folded, Sizes(usual, larger, max(larger, most)), view, self.keep)
             handover.fill(summary)

@@ -10,8 +10,8 @@ from turnbudget.harness.policy import View
 from turnbudget.harness.runtime import Cache
 from turnbudget.harness.text import CACHED_BYTES
 from turnbudget.policies.digest.speech import speech_entries
-from turnbudget.policies.digest.statements import Entry, Kind, length_of
-from turnbudget.policies.digest.steps import Reading, call_entries
+from turnbudget.policies.digest.statements import DigestEntry, Kind, length_of
+from turnbudget.policies.digest.steps import HowToRead, call_entries
 from turnbudget.policies.shared.choosing import count_fitting, user_words
 from turnbudget.policies.shared.speakers import action_behind
 from turnbudget.policies.shared.values import names_in
@@ -25,8 +25,8 @@ _WORDING = re.compile(r"""[?\\\x80-\U0010ffff]| [^\s"]++ [^\s"{]""")  # a questi
 
 # An item is read closely only while it is among the newest. To hold those readings for longer would only
 # slow the garbage collector, since each has thousands of objects.
-_close_readings = Cache[Hashable, list[Entry]](CACHED_BYTES // 10)
-_outlines = Cache[Hashable, list[Entry]](CACHED_BYTES // 2)
+_close_readings = Cache[Hashable, list[DigestEntry]](CACHED_BYTES // 10)
+_outlines = Cache[Hashable, list[DigestEntry]](CACHED_BYTES // 2)
 
 
 class ItemReader:
@@ -43,7 +43,7 @@ class ItemReader:
         """Whether it is a tool's output that came in the user's role."""
         return item.id in self._actions and item.role == "user"
 
-    def within_reach(self, older: Sequence[Item], near: Sequence[Item], room: int) -> list[Entry]:
+    def within_reach(self, older: Sequence[Item], near: Sequence[Item], room: int) -> list[DigestEntry]:
         """What was told is read however far back it lies, and what was said and done as far as it may fit.
 
         The `near` items, which follow the `older` ones, are read line by line.
@@ -79,7 +79,7 @@ class ItemReader:
         can_be_left = bool(item.calls) and not any(call.name in self._keep for call in item.calls)
         return can_be_left and all(_JSON.fullmatch(text) and not _WORDING.search(text) for text in texts)
 
-    def entries(self, item: Item, closely: bool = True, is_whole: bool = False) -> list[Entry]:
+    def entries(self, item: Item, closely: bool = True, is_whole: bool = False) -> list[DigestEntry]:
         """With `is_whole` a message is read whole however long it is. Otherwise a large one is sampled."""
         has_large = closely and any(is_large(part.text) for part in item.parts)
         asked = self._asked_of_large_results() if has_large and item.role != "user" else {}
@@ -95,11 +95,13 @@ class ItemReader:
             cache.put(key, entries, size + sum(len(call.arguments) for call in item.calls) + len(action))
         return entries
 
-    def _read(self, item: Item, closely: bool, longest: int, asked: Mapping[str, float]) -> Iterable[Entry]:
+    def _read(
+        self, item: Item, closely: bool, longest: int, asked: Mapping[str, float]
+    ) -> Iterable[DigestEntry]:
         action = self._actions.get(item.id, "")
         for part in item.parts:
             if call := Call("", "action", action.strip("`\n")) if self.is_output(item) else part.call:
-                yield from call_entries(item, part, call, Reading(closely, call.name in self._keep, asked))
+                yield from call_entries(item, part, call, HowToRead(closely, call.name in self._keep, asked))
             else:
                 words = replace(part, text=part.text.rstrip().removesuffix(action)) if action else part
                 said = Kind.REMARK if item.calls or action else Kind.REPORT

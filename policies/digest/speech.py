@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from turnbudget.harness.conversation.items import Item, Part, span_of
 from turnbudget.policies.digest.lines import GAP, QUOTE, lines_in
-from turnbudget.policies.digest.statements import Entry, Kind, Statement, length_of, statements_of
+from turnbudget.policies.digest.statements import DigestEntry, Kind, Statement, length_of, statements_of
 from turnbudget.policies.shared.prose import LINE, PIECE, TYPED, Sentence, is_prose, read_prose, shape_of
 from turnbudget.policies.shared.quoting import parsed_json
 from turnbudget.policies.shared.speakers import attachments, voices
@@ -19,13 +19,13 @@ ALIKE = 3  # lines that differ only in their numbers are a log, if there are so 
 _LIKE_A_LABEL = re.compile(r"m\d+\b")
 
 
-def speech_entries(item: Item, part: Part, said: Kind, closely: bool, longest: int) -> Iterator[Entry]:
+def speech_entries(item: Item, part: Part, said: Kind, closely: bool, longest: int) -> Iterator[DigestEntry]:
     """`said` is the kind of the agent's words. Of a text over `longest` characters, a sample is read.
 
     Unless it is read `closely`, only the ends and the rules of a user's long message are kept.
     """
     for voice in voices(item, part):
-        entry = Entry(span_of(item.id), part.source, "harness" if voice.injected else part.role)
+        entry = DigestEntry(span_of(item.id), part.source, "harness" if voice.injected else part.role)
         attached = "" if voice.injected else attachments(item, part)
         kind = Kind.TYPED if attached and entry.role == "user" else Kind.LABEL
         entry.head = Statement(f"{voice.speaker}: {attached}".rstrip(), kind, entry)
@@ -50,7 +50,7 @@ def _outlasts_its_message(statement: Statement) -> bool:
     return statement.kind is Kind.TYPED or (statement.kind is Kind.SPEC and statement.is_rule)
 
 
-def keep_only(entry: Entry, statements: Sequence[Statement]) -> None:
+def keep_only(entry: DigestEntry, statements: Sequence[Statement]) -> None:
     """Forgets the rest of the body but for what these need, so that later cuts have less to compare."""
     body = without_the_rest(entry.body, statements, entry)
     entry.is_partial |= body != entry.body
@@ -58,7 +58,7 @@ def keep_only(entry: Entry, statements: Sequence[Statement]) -> None:
 
 
 def without_the_rest(
-    all_of: Sequence[Statement], wanted: Sequence[Statement], entry: Entry
+    all_of: Sequence[Statement], wanted: Sequence[Statement], entry: DigestEntry
 ) -> list[Statement]:
     """The wanted statements and what they need, with a gap for each run of the others."""
     kept, pending = set[Statement](), list(wanted)
@@ -70,12 +70,12 @@ def without_the_rest(
     return [each for is_kept, run in runs for each in (run if is_kept else [gap_in(entry)])]
 
 
-def gap_in(entry: Entry) -> Statement:
+def gap_in(entry: DigestEntry) -> Statement:
     """Stands for text that was left out. It is never chosen, so the digest marks a gap in its place."""
     return Statement(GAP, Kind.LABEL, entry)
 
 
-def read_words(entry: Entry, text: str, said: Kind = Kind.REPORT) -> None:
+def read_words(entry: DigestEntry, text: str, said: Kind = Kind.REPORT) -> None:
     sentences = read_prose(text, word_for_word=entry.role != "assistant")
     if entry.role == "assistant":
         kinds = [Kind.OUTPUT if sentence.is_code else said for sentence in sentences]
@@ -109,7 +109,7 @@ def _kinds_in_a_long_message(sentences: Sequence[Sentence]) -> list[Kind]:
     return kinds
 
 
-def _keep_lists_whole(entry: Entry, sentences: Sequence[Sentence]) -> None:
+def _keep_lists_whole(entry: DigestEntry, sentences: Sequence[Sentence]) -> None:
     """An opening such as "Delete none of these:" says nothing without its list."""
     listed: dict[int, list[Statement]] = collections.defaultdict(list)
     for statement, sentence in zip(entry.body, sentences, strict=True):
@@ -120,7 +120,7 @@ def _keep_lists_whole(entry: Entry, sentences: Sequence[Sentence]) -> None:
             entry.body[opening].needs += items
 
 
-def _separator(entry: Entry, sentence: Sentence) -> str:
+def _separator(entry: DigestEntry, sentence: Sentence) -> str:
     """The user's words keep their layout, unless a line could pass for another speaker's."""
     if not entry.body:
         return " " if entry.role != "harness" else QUOTE

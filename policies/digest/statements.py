@@ -50,7 +50,7 @@ class Statement:
 
     text: str
     kind: Kind
-    entry: "Entry"
+    entry: "DigestEntry"
     separator: str = ""  # what is written before it
     needs: list["Statement"] = field(default_factory=list)  # those of its entry that it would mislead without
     line: Line = Line("")  # noqa: RUF009  (it is immutable)
@@ -86,7 +86,7 @@ class Statement:
 
 
 @dataclass(eq=False)
-class Entry:
+class DigestEntry:
     """What one speaker said in one message, or one call with its result.
 
     Entries are kept from one cut to the next, so nothing changes one once it has been read.
@@ -129,7 +129,7 @@ class Entry:
         return bool(self.body) and self.body[0].kind is Kind.REPORT
 
 
-def statements_of(entry: Entry, lines: Sequence[Line], kind: Kind) -> list[Statement]:
+def statements_of(entry: DigestEntry, lines: Sequence[Line], kind: Kind) -> list[Statement]:
     found: list[Statement] = []
     for line in lines:
         needs = [found[line.under[-1]] if line.under else entry.head]
@@ -157,7 +157,9 @@ class Links:
 class Selection:
     """The statements that are shown, and the room that they leave. Each is shown with all that it needs."""
 
-    def __init__(self, room: int, size: Callable[[Statement], int], choosable: Set[Entry], links: Links):
+    def __init__(
+        self, room: int, size: Callable[[Statement], int], choosable: Set[DigestEntry], links: Links
+    ):
         self.room, self.choosable, self.links, self._size = room, choosable, links, size
         self.shown: set[Statement] = set()
         self.choices: list[list[Statement]] = []  # in the order in which they were made

@@ -14,7 +14,7 @@ from turnbudget.harness.formats.native import texts_in
 from turnbudget.harness.text import single_spaced
 from turnbudget.policies.digest.lines import GAP, QUOTE, Line, lines_in
 from turnbudget.policies.digest.speech import ALIKE, keep_only, read_words, without_the_rest
-from turnbudget.policies.digest.statements import TOLD, Entry, Kind, Statement, length_of, statements_of
+from turnbudget.policies.digest.statements import TOLD, DigestEntry, Kind, Statement, length_of, statements_of
 from turnbudget.policies.shared.english import is_error
 from turnbudget.policies.shared.prose import LINE, PAGE, SHORT, is_list_item, is_prose, is_question, shape_of
 from turnbudget.policies.shared.quoting import arguments_of, described, is_long
@@ -49,7 +49,7 @@ _COMMENT = re.compile(r"#|//|/\*|\*|--|;|<!--")
 _TIME = re.compile(r".{0,16}?\d\d:\d\d")
 
 
-class Reading(NamedTuple):
+class HowToRead(NamedTuple):
     """How a call is read."""
 
     closely: bool  # otherwise only its outcome and what the agent was told are kept
@@ -57,9 +57,9 @@ class Reading(NamedTuple):
     asked: Mapping[str, float]  # weighted texts. The sample of a large result holds their matches.
 
 
-def call_entries(item: Item, part: Part, call: Call, how: Reading) -> Iterator[Entry]:
+def call_entries(item: Item, part: Part, call: Call, how: HowToRead) -> Iterator[DigestEntry]:
     """The call with its result, and then each notice that was added to the end of that result."""
-    entry = Entry(span_of(item.id), part.source, "tool", call, is_error=part.failed)
+    entry = DigestEntry(span_of(item.id), part.source, "tool", call, is_error=part.failed)
     arguments = arguments_of(call)
     result, notices = notices_after(part.text)
     naming = _read_arguments(entry, call, arguments, how)
@@ -75,13 +75,13 @@ def call_entries(item: Item, part: Part, call: Call, how: Reading) -> Iterator[E
         _forget_details(entry)
     yield entry
     for notice in notices:
-        added = Entry(entry.span, part.source, "harness", is_in_result=True)
+        added = DigestEntry(entry.span, part.source, "harness", is_in_result=True)
         added.head = Statement(f"{notice.speaker}:", Kind.LABEL, added)
         read_words(added, notice.text)
         yield added
 
 
-def _read_arguments(entry: Entry, call: Call, arguments: dict[str, Any], how: Reading) -> list[str]:
+def _read_arguments(entry: DigestEntry, call: Call, arguments: dict[str, Any], how: HowToRead) -> list[str]:
     """Returns the short texts among them, which say what the call is about."""
     long = {name for name, value in arguments.items() if is_long(value)}
     if is_large(call.arguments):
@@ -109,7 +109,9 @@ def _is_edited(value: Any, words: set[str]) -> bool:
     return len(own) > 1 and ("\n" in value or (words.issuperset(own[1:-1]) and not is_prose(value)))
 
 
-def _read_result(entry: Entry, text: str, arguments: dict[str, Any], naming: list[str], how: Reading) -> None:
+def _read_result(
+    entry: DigestEntry, text: str, arguments: dict[str, Any], naming: list[str], how: HowToRead
+) -> None:
     """Fills in the entry's body, and what its head needs of it."""
     names_instructions = any(map(_INSTRUCTION_FILE.search, naming))
     is_instruction_file = names_instructions and not (entry.arguments or _DIFF.search(text))
@@ -171,15 +173,15 @@ def _ends(text: str) -> tuple[Line, ...]:
     return (*first, Line(GAP, is_label=True), *last)
 
 
-def _forget_details(entry: Entry) -> None:
+def _forget_details(entry: DigestEntry) -> None:
     needed = entry.head.needs
     if not (entry.plan or any(each.kind in TOLD for each in entry.arguments)):
-        changed = [each for side in differences(entry) for each in side[:1]]
+        changed = [each for side in edited_lines(entry) for each in side[:1]]
         entry.arguments = without_the_rest(entry.arguments, [*needed, *changed], entry)
     keep_only(entry, [*needed, *(each for each in entry.body if each.kind not in (Kind.OUTPUT, Kind.LABEL))])
 
 
-def differences(entry: Entry) -> list[list[Statement]]:
+def edited_lines(entry: DigestEntry) -> list[list[Statement]]:
     """If a call holds two texts, as an edit does, the lines of each that the other lacks."""
     texts: dict[str, list[Statement]] = collections.defaultdict(list)
     for statement in entry.arguments:
@@ -206,7 +208,7 @@ def _names_a_thing(naming: Sequence[str]) -> bool:
     return any(values_in(name) for name in naming if " " not in name)
 
 
-def _gives_a_task(entry: Entry, naming: Sequence[str]) -> bool:
+def _gives_a_task(entry: DigestEntry, naming: Sequence[str]) -> bool:
     """Whether its long argument is written for a reader, and is no command or patch with some words in it.
 
     Where no argument is long, a whole sentence will do.
@@ -220,7 +222,7 @@ def _gives_a_task(entry: Entry, naming: Sequence[str]) -> bool:
     return not (_names_a_thing(naming) or _COMMAND.search(opening)) and _is_in_words(entry.arguments)
 
 
-def _note_what_is_told(entry: Entry, arguments: dict[str, Any], naming: Sequence[str]) -> None:
+def _note_what_is_told(entry: DigestEntry, arguments: dict[str, Any], naming: Sequence[str]) -> None:
     """Marks a plan or another agent's task in the arguments, and a user's answer in the result."""
     may_ask_or_plan = entry.is_short and entry.call and not is_large(entry.call.arguments)
     texts = texts_in(arguments) if may_ask_or_plan else []
@@ -281,7 +283,7 @@ def _logged_errors(body: Sequence[Statement]) -> list[Statement]:
     return list({shape_of(each.text): each for each in timed if is_error(each.text)}.values())
 
 
-def _named_rows(entry: Entry, asked: Mapping[str, float]) -> list[Statement]:
+def _named_rows(entry: DigestEntry, asked: Mapping[str, float]) -> list[Statement]:
     """Among thousands of rows alike, those with an id that was asked about are what the call was for."""
     named = names_in(max(asked, key=asked.__getitem__)) if asked and entry.is_partial else set()
     holders = ([each for each in entry.body if name in each.values] for name in named)
@@ -290,7 +292,7 @@ def _named_rows(entry: Entry, asked: Mapping[str, float]) -> list[Statement]:
     return rows
 
 
-def _telling_lines(entry: Entry) -> list[Statement]:
+def _telling_lines(entry: DigestEntry) -> list[Statement]:
     """What says how a call ended, in a result that is too long to be needed whole."""
     body, first = entry.body, entry.body[0]
     if first.line.fields:  # a document's own fields say what state it is in
@@ -310,7 +312,7 @@ def _telling_lines(entry: Entry) -> list[Statement]:
     return odd if is_a_log and len(odd) <= FEW_LINES else said[:FEW_LINES]
 
 
-def _drop_echo(entry: Entry, arguments: dict[str, Any]) -> None:
+def _drop_echo(entry: DigestEntry, arguments: dict[str, Any]) -> None:
     """An object that was fetched by its id or its name need not repeat it.
 
     If it has parts of its own, its status then stands alone and its other fields compete with those.

@@ -22,7 +22,7 @@ def fact_line(fact: CheckedFact) -> str:
     return f"- {quoted(fact.claim)} ({fact.source} {fact.speaker}: {quoted(fact.quote)})"
 
 
-def size_of(summary: ModelSummary, view: View) -> int:
+def note_size(summary: ModelSummary, view: View) -> int:
     return view.count(note_text(summary)) + view.note_overhead
 
 

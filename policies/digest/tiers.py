@@ -6,7 +6,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from turnbudget.harness.conversation.edits import ModelSummary
 from turnbudget.harness.text import terms
 from turnbudget.policies.digest.exchanges import BRIEF_REPLY
-from turnbudget.policies.digest.statements import TOLD, Entry, Kind, Links, Selection, Statement, length_of
+from turnbudget.policies.digest.statements import (
+    TOLD,
+    DigestEntry,
+    Kind,
+    Links,
+    Selection,
+    Statement,
+    length_of,
+)
 from turnbudget.policies.shared.prose import is_prose, shape_of
 
 BULK = 0.4  # of the room that is left, the most for each kind of told text that may come in any amount
@@ -15,7 +23,7 @@ ROUTINE = 6  # of sentences or notices that are alike, only so many of the newes
 Groups = list[list[Statement]]
 
 
-def grant_required_context(selection: Selection, entries: Sequence[Entry]) -> None:
+def grant_required_context(selection: Selection, entries: Sequence[DigestEntry]) -> None:
     """Shows what the rest of the request would mislead without."""
     certain: Groups = []
     guessed: Groups = []  # that a sentence of the user's overrules an earlier one is a guess
@@ -28,7 +36,7 @@ def grant_required_context(selection: Selection, entries: Sequence[Entry]) -> No
         selection.show_each(groups, share * selection.room)
 
 
-def grant_updates(selection: Selection, entries: Sequence[Entry], summary: ModelSummary) -> None:
+def grant_updates(selection: Selection, entries: Sequence[DigestEntry], summary: ModelSummary) -> None:
     """Shows what has replaced or ended, since the summary was written, something that it speaks of."""
     mentioned = set(terms(summary.text))
     summarized = (each for entry in reversed(entries) for each in entry.statements)
@@ -45,10 +53,10 @@ def grant_updates(selection: Selection, entries: Sequence[Entry], summary: Model
 class Told:
     """What the agent was told in some entries, newest first, without repeats and without what is replaced."""
 
-    def __init__(self, entries: Sequence[Entry], links: Links) -> None:
+    def __init__(self, entries: Sequence[DigestEntry], links: Links) -> None:
         self._groups: dict[Kind, Groups] = {kind: [] for kind in TOLD}
         self._older_notices: Groups = []
-        self._newest_notices: dict[Hashable, Entry] = {}  # by their tag and their first words
+        self._newest_notices: dict[Hashable, DigestEntry] = {}  # by their tag and their first words
         self._lines_by_tag = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         wordings = set()
         for entry in reversed(entries):
@@ -66,7 +74,7 @@ class Told:
                 if current := [each for each in statements if each not in links.outdated]:
                     groups.append(current)
 
-    def _place_of_notice(self, notice: Entry, links: Links) -> Groups:
+    def _place_of_notice(self, notice: DigestEntry, links: Links) -> Groups:
         """The newest of each kind ranks first and older ones after. What every result repeats is left out."""
         tag, first_words = notice.routine
         lines = self._lines_by_tag[tag]
@@ -125,11 +133,11 @@ def _most_unusual_first(sentences: Sequence[Statement]) -> list[Statement]:
     return sorted(sentences, key=own_share, reverse=True)
 
 
-def grant_conclusions(selection: Selection, entries: Sequence[Entry], allowance: float) -> None:
+def grant_conclusions(selection: Selection, entries: Sequence[DigestEntry], allowance: float) -> None:
     selection.show_each(_without_filler(entries, Kind.REPORT), allowance)
 
 
-def grant_last_changes(selection: Selection, entries: Sequence[Entry], allowance: float) -> None:
+def grant_last_changes(selection: Selection, entries: Sequence[DigestEntry], allowance: float) -> None:
     """Shows the last call that wrote to each file or record, so that the agent knows all that it touched."""
     last: dict[str, Statement] = {}
     for entry in reversed(entries):
@@ -142,7 +150,7 @@ def grant_last_changes(selection: Selection, entries: Sequence[Entry], allowance
     selection.show_each(([each] for each in last.values()), allowance)
 
 
-def grant_said_and_done(selection: Selection, entries: Sequence[Entry], allowance: float) -> None:
+def grant_said_and_done(selection: Selection, entries: Sequence[DigestEntry], allowance: float) -> None:
     """Shows conclusions before remarks, changes before reads, and new before old.
 
     Each of the four may take half of what those before it have left, and then they share what remains.
@@ -161,7 +169,7 @@ def grant_said_and_done(selection: Selection, entries: Sequence[Entry], allowanc
             selection.show_each(groups, share * (selection.room - reserve))
 
 
-def _without_filler(entries: Sequence[Entry], kind: Kind) -> Iterator[list[Statement]]:
+def _without_filler(entries: Sequence[DigestEntry], kind: Kind) -> Iterator[list[Statement]]:
     """The agent's messages, newest first, without the sentences that it has said again since."""
     texts, shapes = set[str](), collections.Counter[str]()
     for entry in (entry for entry in reversed(entries) if entry.role == "assistant"):
@@ -171,16 +179,16 @@ def _without_filler(entries: Sequence[Entry], kind: Kind) -> Iterator[list[State
         shapes.update({shape for _, shape in said})
 
 
-def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+def _without_repeats(entries: Sequence[DigestEntry]) -> list[DigestEntry]:
     """The calls, newest first, without those that were made again with much the same result."""
-    calls: dict[Hashable, Entry] = {}
+    calls: dict[Hashable, DigestEntry] = {}
     for entry in reversed(entries):
         if entry.call:
             calls.setdefault((entry.call.name, entry.call.arguments, entry.routine), entry)
     return list(calls.values())
 
 
-def _with_outcome(entry: Entry, links: Links) -> list[Statement]:
+def _with_outcome(entry: DigestEntry, links: Links) -> list[Statement]:
     """A call, the first line that it put in if it is an edit, and its result's verdict."""
     change = [each for each in entry.arguments if each in links.changes][:1]
     return [entry.head, *change, *(each for each in entry.verdict[-1:] if each not in links.outdated)]

@@ -5,24 +5,24 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 
 from turnbudget.policies.digest.lines import IN_A_LIST
-from turnbudget.policies.digest.statements import Entry, Kind, Links, Statement
-from turnbudget.policies.digest.steps import FEW_LINES, differences
+from turnbudget.policies.digest.statements import DigestEntry, Kind, Links, Statement
+from turnbudget.policies.digest.steps import FEW_LINES, edited_lines
 from turnbudget.policies.shared.quoting import arguments_of
 from turnbudget.policies.shared.values import names_in
 
 NEAREST = 32  # later calls or changed lines, among which a retry, an edit or a line's successor is sought
 
 
-def link_versions(entries: Sequence[Entry], links: Links) -> None:
+def link_versions(entries: Sequence[DigestEntry], links: Links) -> None:
     calls = [entry for entry in entries if entry.call]
     for link in (_link_edits, _link_repeats, _link_settings, _link_actions, _link_retries, _link_plans):
         link(calls, links)
     _link_reports(entries, links)
 
 
-def _link_repeats(calls: Sequence[Entry], links: Links) -> None:
+def _link_repeats(calls: Sequence[DigestEntry], links: Links) -> None:
     """The same call made again, or the same record returned again by any call."""
-    later: dict[Hashable, list[Entry]] = collections.defaultdict(list)
+    later: dict[Hashable, list[DigestEntry]] = collections.defaultdict(list)
     for entry in reversed(calls):
         for key in filter(None, (_signature(entry), _record(entry))):
             if versions := later[key]:
@@ -36,7 +36,7 @@ def _link_repeats(calls: Sequence[Entry], links: Links) -> None:
             versions.append(entry)
 
 
-def _replace(old: Entry, new: Entry, links: Links) -> bool:
+def _replace(old: DigestEntry, new: DigestEntry, links: Links) -> bool:
     """Marks the old result as outdated, if the new one is another version of the same document."""
     before, now = _texts(old), _texts(new)
     changed = [statement for statement in new.body if statement.line.text not in before]
@@ -53,7 +53,7 @@ def _replace(old: Entry, new: Entry, links: Links) -> bool:
     return is_version
 
 
-def _texts(entry: Entry) -> set[str]:
+def _texts(entry: DigestEntry) -> set[str]:
     return {statement.line.text for statement in entry.body}
 
 
@@ -72,7 +72,7 @@ def _most_alike(
     return list(candidates[:or_first])
 
 
-def _link_settings(calls: Sequence[Entry], links: Links) -> None:
+def _link_settings(calls: Sequence[DigestEntry], links: Links) -> None:
     """A field of a record, or a named setting in a text, that has another value later."""
     latest: dict[Hashable, tuple[str, Statement]] = {}
     for entry in reversed(calls):
@@ -86,7 +86,7 @@ def _link_settings(calls: Sequence[Entry], links: Links) -> None:
                 latest.setdefault(name, (value, statement))
 
 
-def _settings(entry: Entry) -> Iterator[tuple[Hashable, str, Statement]]:
+def _settings(entry: DigestEntry) -> Iterator[tuple[Hashable, str, Statement]]:
     document = _record(entry) or _signature(entry)
     for statement in (*entry.arguments, *entry.body):
         line = statement.line
@@ -101,9 +101,11 @@ def _settings(entry: Entry) -> Iterator[tuple[Hashable, str, Statement]]:
             yield from (((owner, name), value, statement) for owner in owners)
 
 
-def _link_actions(calls: Sequence[Entry], links: Links) -> None:
+def _link_actions(calls: Sequence[DigestEntry], links: Links) -> None:
     """A later call that may have changed the file or the record, and does not show it again."""
-    actions: dict[str, list[Entry]] = collections.defaultdict(list)  # by what they name, the latest first
+    actions: dict[str, list[DigestEntry]] = collections.defaultdict(
+        list
+    )  # by what they name, the latest first
     for entry in reversed(calls):
         names = [name for name in sorted(entry.subjects) if name in actions]
         nearest = [action for name in names for action in actions[name][-NEAREST // 4 :]]
@@ -122,9 +124,9 @@ def _link_actions(calls: Sequence[Entry], links: Links) -> None:
             actions[name].append(entry)
 
 
-def _link_edits(calls: Sequence[Entry], links: Links) -> None:
+def _link_edits(calls: Sequence[DigestEntry], links: Links) -> None:
     """Two texts in one call are a passage before and after. The one before is the one that was seen."""
-    edits = {entry: differences(entry) for entry in calls if entry.arguments}
+    edits = {entry: edited_lines(entry) for entry in calls if entry.arguments}
     # For each text that some edit holds, the earlier lines that have it.
     standing = {each.text: list[Statement]() for sides in edits.values() for side in sides for each in side}
 
@@ -160,9 +162,9 @@ def _link_diff(lines: Sequence[Statement], links: Links) -> None:
             links.outdated.add(statement)
 
 
-def _link_retries(calls: Sequence[Entry], links: Links) -> None:
+def _link_retries(calls: Sequence[DigestEntry], links: Links) -> None:
     """A failure needs the next try that worked: a call of the same tool with much the same arguments."""
-    worked: dict[str, list[Entry]] = collections.defaultdict(list)
+    worked: dict[str, list[DigestEntry]] = collections.defaultdict(list)
     for entry in reversed(calls):
         tool = entry.call.name if entry.call else ""
         if not entry.failed:
@@ -176,9 +178,9 @@ def _link_retries(calls: Sequence[Entry], links: Links) -> None:
                 break
 
 
-def _link_plans(calls: Sequence[Entry], links: Links) -> None:
+def _link_plans(calls: Sequence[DigestEntry], links: Links) -> None:
     """A tool's newest plan replaces an older one, unless each has a title and they share no item."""
-    newest: dict[str, Entry] = {}
+    newest: dict[str, DigestEntry] = {}
     for entry in reversed(calls):
         if entry.plan and entry.call and newest.setdefault(entry.call.name, entry) is not entry:
             plan = newest[entry.call.name]
@@ -188,7 +190,7 @@ def _link_plans(calls: Sequence[Entry], links: Links) -> None:
                 links.outdated.update(entry.statements)
 
 
-def _link_reports(entries: Sequence[Entry], links: Links) -> None:
+def _link_reports(entries: Sequence[DigestEntry], links: Links) -> None:
     """A number that the agent quoted from a result or from the user needs whatever has replaced it."""
     successors: dict[str, list[Statement]] = {}
     quoted = {word for e in entries if e.role == "assistant" for each in e.body for word in each.numbers}
@@ -204,11 +206,11 @@ def _link_reports(entries: Sequence[Entry], links: Links) -> None:
                 successors.update({word: [] if word in still else later for word in statement.numbers})
 
 
-def _signature(entry: Entry) -> Hashable:
+def _signature(entry: DigestEntry) -> Hashable:
     return entry.call and (entry.call.name, entry.call.arguments)
 
 
-def _record(entry: Entry) -> str:
+def _record(entry: DigestEntry) -> str:
     """The id of the one object that a result is."""
     first = entry.body[0].line if entry.body else None
     return first.record if first and not first.under and first.path != IN_A_LIST else ""

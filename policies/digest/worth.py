@@ -12,7 +12,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from turnbudget.harness.text import function_words, terms
-from turnbudget.policies.digest.statements import Entry, Kind, Selection, Statement
+from turnbudget.policies.digest.statements import DigestEntry, Kind, Selection, Statement
 from turnbudget.policies.digest.tiers import ROUTINE
 from turnbudget.policies.shared.choosing import MISSES
 from turnbudget.policies.shared.values import is_amount, values_in
@@ -29,7 +29,7 @@ _OPAQUE = re.compile(r"(?!\d{4}-\d\d-\d\d).*\d\D{0,2}\d\D{0,2}\d")
 
 
 def fill_by_worth(
-    selection: Selection, entries: Sequence[Entry], known: Iterable[str], for_values: int
+    selection: Selection, entries: Sequence[DigestEntry], known: Iterable[str], for_values: int
 ) -> None:
     """Shows the best of the `entries` again and again, until the room is full or nothing adds anything.
 
@@ -91,7 +91,7 @@ def _choose(selection: Selection, candidates: Sequence[Statement], worth: "_Wort
 
 
 class _Worth:
-    def __init__(self, entries: Sequence[Entry], changes: set[Statement]) -> None:
+    def __init__(self, entries: Sequence[DigestEntry], changes: set[Statement]) -> None:
         self.counts_words, self._changes = False, changes
         routines = collections.Counter(entry.routine for entry in entries)
         # Where many steps are alike, they share the worth of a few.
@@ -141,7 +141,7 @@ class _Worth:
             return used / 2
         return len(new) / 2 + used + (OUTCOME if kind is Kind.OUTCOME else 0)
 
-    def _weights_of_values(self, entries: Sequence[Entry]) -> dict[str, float]:
+    def _weights_of_values(self, entries: Sequence[DigestEntry]) -> dict[str, float]:
         freshness: dict[str, float] = {}
         mentions = collections.Counter[str]()
         used: set[str] = set()
@@ -170,7 +170,7 @@ def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     return itertools.pairwise([word for word in words if word not in common])
 
 
-def _spoken_words(entry: Entry) -> set[str]:
+def _spoken_words(entry: DigestEntry) -> set[str]:
     return {word for statement in ([entry.head] if entry.call else entry.body) for word in statement.terms}
 
 
@@ -178,7 +178,7 @@ def _values_of(statements: Iterable[Statement]) -> set[str]:
     return set().union(*[statement.values for statement in statements])
 
 
-def _on_topic(entries: Sequence[Entry]) -> Iterator[Statement]:
+def _on_topic(entries: Sequence[DigestEntry]) -> Iterator[Statement]:
     """The lines that share an uncommon word with the task or the latest talk, and such calls' results."""
     spoken, calls = [entry for entry in entries if not entry.call], [entry for entry in entries if entry.call]
     topic = {word for entry in (*spoken[:2], *spoken[-4:]) for word in _spoken_words(entry) if len(word) > 1}

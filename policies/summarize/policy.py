@@ -13,7 +13,7 @@ from turnbudget.harness.policy import CALLS_OUT, BasePolicy, View
 from turnbudget.harness.runtime import in_thread
 from turnbudget.policies.classic import Cap
 from turnbudget.policies.digest.handover import Handover, Sizes, is_digest
-from turnbudget.policies.digest.summary_note import fact_line, note_text, size_of, summary_in
+from turnbudget.policies.digest.summary_note import fact_line, note_size, note_text, summary_in
 from turnbudget.policies.shared.choosing import (
     free_room,
     items_outside,
@@ -106,7 +106,7 @@ class Summarize(BasePolicy):
         records = {item.id for item in view.items if item.kind == "record"}
         staying = wanted_with_preamble(capped, self.keep_task) | records
         steps = {item.id for item in view.items if item.kind == "step" and item.id in view.locked}
-        least = size_of(ModelSummary("sample " * 2 * FEWEST_WORDS), view)
+        least = note_size(ModelSummary("sample " * 2 * FEWEST_WORDS), view)
         limit = max(least, int(NOTE_SHARE * free_room(capped, staying - steps)))
         tighter = caps
         if not capped.fits and free_room(capped, staying) < limit:
@@ -121,7 +121,7 @@ class Summarize(BasePolicy):
 
     async def _fold(self, view: View, staying: frozenset[str], limit: int) -> list[Edit]:
         folded = await in_thread(self._folded, view, staying, limit)
-        frame = await in_thread(size_of, ModelSummary(), view)
+        frame = await in_thread(note_size, ModelSummary(), view)
         for_text = (limit + frame) // 2 if self.facts else limit
         instructions = self.prompt + (f"\nPreserve: {', '.join(self.preserve)}." if self.preserve else "")
         commission = Commission(instructions, for_text - frame, for_text, facts=self.facts)
@@ -130,7 +130,7 @@ class Summarize(BasePolicy):
         if not (unread or writer.summary.text):  # only inserted text
             return [Drop([item.id for item in folded], "nothing to summarize")]
         most = min(limit, sum(item.tokens for item in folded) - 1)
-        if unread or await in_thread(size_of, writer.summary, view) > most:
+        if unread or await in_thread(note_size, writer.summary, view) > most:
             await writer.read_passages()
         return await in_thread(_edits, writer, folded, unread, limit, view)
 
@@ -155,7 +155,7 @@ def _edits(
     facts = list({fact[1:]: fact for fact in (*writer.summary.facts, *filter(None, writer.claimed))}.values())
     facts.sort(key=lambda fact: span_of(fact.source).start)
     summary = ModelSummary(writer.summary.text, (), writer.summary.through)
-    summary = summary._replace(facts=_fitting(facts, limit - size_of(summary, view), view))
+    summary = summary._replace(facts=_fitting(facts, limit - note_size(summary, view), view))
     view.remember(summary)
     losses = {
         "values withheld from the summary for want of a source": writer.withheld,
@@ -167,7 +167,7 @@ def _edits(
     }
     reason = "; ".join(["summarized by a model", *(f"{what}: {n}" for what, n in losses.items() if n)])
     free = view.room - view.used + sum(item.tokens for item in folded)
-    handover = Handover(folded, Sizes.fixed(min(free, limit + size_of(summary, view))), view)
+    handover = Handover(folded, Sizes.fixed(min(free, limit + note_size(summary, view))), view)
     if not handover.show_summary(summary):
         return [
             Fold([item.id for item in folded], note_text(summary), reason, kind="summary", summary=summary)

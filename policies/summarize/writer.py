@@ -10,7 +10,7 @@ from turnbudget.harness.formats.replies import Answer
 from turnbudget.harness.policy import View
 from turnbudget.harness.runtime import in_thread
 from turnbudget.policies.digest.handover import Handover, Sizes
-from turnbudget.policies.digest.summary_note import last_message, size_of, summary_in, summary_so_far
+from turnbudget.policies.digest.summary_note import last_message, note_size, summary_in, summary_so_far
 from turnbudget.policies.shared.choosing import count_fitting
 from turnbudget.policies.shared.credentials import Credentials
 from turnbudget.policies.shared.quoting import quoted
@@ -173,7 +173,7 @@ class Writer:
     def _checked(self, earlier: str, chunk: Sequence[Passage], shown: Sequence[Item], answer: Answer) -> str:
         view, commission = self._view, self._commission
         reply = summary_from(answer, self._prompt("", [], self._words), commission.is_handover)
-        size = size_of(ModelSummary(reply), view)
+        size = note_size(ModelSummary(reply), view)
         if size >= sum(item.tokens for item in self._folded):
             raise Rejected("saves nothing")
         if size > commission.limit or self._model.counter.text(quoted(reply)) > self._model.longest_summary:

@@ -10,7 +10,7 @@ from turnbudget import InvalidInput, Playbook
 from turnbudget.cli import app
 from turnbudget.evals.flan_t5 import FlanT5
 from turnbudget.evals.playbooks.effects import measure_worth
-from turnbudget.evals.playbooks.regimes import REGIMES, compare
+from turnbudget.evals.playbooks.regimes import REGIMES, compare_regimes
 from turnbudget.evals.playbooks.scenario import Scenario, read_scenario
 
 JANUARY, JUNE = "2026-01-05", "2026-06-05"
@@ -54,7 +54,7 @@ def model():
 
 
 def test_each_regime_keeps_what_it_should_within_the_one_budget(model):
-    report = compare(Scenario.model_validate(SCENARIO), model, unused_days=90)
+    report = compare_regimes(Scenario.model_validate(SCENARIO), model, unused_days=90)
     assert [(row.regime, row.refused, row.needed_present, row.mean_stale) for row in report.summary] == [
         ("append", 1, 1, 0),
         ("trim oldest", 0, 1, 0),

@@ -7,7 +7,7 @@ import pytest
 from support import text_of
 from turnbudget import InvalidInput, Playbook, rebuild_turn
 from turnbudget.playbook.storage import Storage
-from turnbudget.playbook.trial import Evidence, SessionOutcome
+from turnbudget.playbook.trial import SessionOutcome, TrialOutcomes
 
 ASK = [("user", "Go.")]
 NAMES = ("good", "bad", "idle")
@@ -127,7 +127,7 @@ def test_intervals_hold_the_true_effects_through_an_outage_and_a_new_share(seed)
     def in_an_outage(number, sent):
         return chance(number, sent) - 0.4
 
-    evidence = Evidence([*outcomes(seed, 3000, chance, 0.1), *outcomes(seed + 9, 3000, in_an_outage)])
+    evidence = TrialOutcomes([*outcomes(seed, 3000, chance, 0.1), *outcomes(seed + 9, 3000, in_an_outage)])
     effects = [comparison.effect() for _, comparison in sorted(evidence.comparisons().items())]
     assert all(each.low < true < each.high for each, true in zip(effects, (-10, 20, 0), strict=True))
     assert [each.verdict for each in effects[:2]] == ["harms", "helps"]
@@ -142,5 +142,7 @@ def test_intervals_hold_the_true_effects_through_an_outage_and_a_new_share(seed)
     ],
 )
 def test_an_early_effect_agrees_with_the_counts_beside_it(sessions, points):
-    evidence = Evidence(SessionOutcome(0.1, ("good",), withheld, passed) for withheld, passed in sessions)
+    evidence = TrialOutcomes(
+        SessionOutcome(0.1, ("good",), withheld, passed) for withheld, passed in sessions
+    )
     assert evidence.comparisons()["good"].effect().points == points

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import FORMATS, builder, roles, text_of, words
 from turnbudget import BudgetExceeded, InvalidInput, Playbook, StoreUnavailable, rebuild_turn
 from turnbudget.playbook.entry import Entry, utc_today
-from turnbudget.playbook.selection import packed, render
+from turnbudget.playbook.selection import packed, rules_text
 
 TODAY = utc_today()
 ASK = [("user", "Go.")]
@@ -107,7 +107,7 @@ def test_new_entries_get_a_chance_without_crowding_out_the_proven(book):
 )
 def test_the_choice_never_exceeds_the_allowance(rules, allowance, count):
     entries = [Entry(str(n), text, section=section) for n, (text, section) in enumerate(rules)]
-    assert count(render(packed(entries[::-1], entries, allowance, count))) <= allowance
+    assert count(rules_text(packed(entries[::-1], entries, allowance, count))) <= allowance
 
 
 def test_the_default_allowance_bounds_a_playbook_that_only_grows(book):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_type_hints
 from pydantic import TypeAdapter
 
 from turnbudget.harness.stores.base import SessionState
-from turnbudget.harness.stores.sql.schema import decode, encode, to_json
+from turnbudget.harness.stores.sql.schema import decode, encode, stored_json
 
 # ---- A JSON text, written as stretches of an earlier one with the new text between them ----
 
@@ -197,4 +197,4 @@ class StoredState:
         # The edit log, which is the largest field, stays the same object until a turn compacts.
         if value is getattr(self.state, name) and name in self.chain.texts:
             return self.chain.texts[name]
-        return to_json(_FIELDS[name].dump_python(value))
+        return stored_json(_FIELDS[name].dump_python(value))

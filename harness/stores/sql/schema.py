@@ -154,13 +154,13 @@ PLAYBOOKS = Table(
 OF_A_SESSION = (SESSIONS, STATES, ITEMS, PARENTS, USES, FEEDBACK, VERDICTS)
 
 
-def to_json(value: Any) -> str:
+def stored_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_jsonable)
 
 
 def encode(value: Any) -> bytes:
     """JSON as bytes, because a text column takes neither NUL nor a lone surrogate."""
-    return to_json(value).encode(errors="surrogatepass")
+    return stored_json(value).encode(errors="surrogatepass")
 
 
 def decode(data: bytes) -> Any:

@@ -38,7 +38,7 @@ from turnbudget.harness.stores.sql.schema import (
     decode,
     encode,
     row_key,
-    to_json,
+    stored_json,
 )
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class SqlStore:
         # The state is encoded before the transaction, which may keep other workers waiting.
         items = {fingerprint_of(f"{item.id} {item.fingerprint}"): item for item in archive.items}
         texts = (self._seen.get(session) or StoredState()).texts_of(state) if state else {}
-        texts[ARCHIVE_FIELD] = to_json(ArchiveIndex(list(items), archive.page, archive.room))
+        texts[ARCHIVE_FIELD] = stored_json(ArchiveIndex(list(items), archive.page, archive.room))
 
         def work(connection: Connection) -> tuple[int, StoredState | None]:
             row = self._locked_row(connection, session)
@@ -122,7 +122,7 @@ class SqlStore:
                 return turn, None
             stored, _ = self._catch_up(session, lambda **since: connection.execute(_GET_ROWS, since).all())
             self._keep_items(connection, session, items, stored)
-            chain, added = stored.chain.after_writing({**texts, "turn": to_json(turn)})
+            chain, added = stored.chain.after_writing({**texts, "turn": stored_json(turn)})
             if added.is_first:
                 connection.execute(_REMOVE_CHAIN, {"key": session})
             written = {"session": session, "turn": turn, "fingerprint": added.fingerprint, "body": added.body}

@@ -29,7 +29,7 @@ from turnbudget.harness.stores.sql.schema import (
     decode,
     encode,
     row_key,
-    to_json,
+    stored_json,
 )
 
 _OLD = table(SESSIONS.name, column("session"), column("state_turn"), column("state", LargeBinary))
@@ -71,7 +71,7 @@ def _move(connection: Connection, session: str) -> None:
     except (TypeError, ValueError):  # a damaged session stays unreadable, and stops no other
         fingerprint, body = "damaged", old.state
     else:
-        _, first = RowChain().after_writing({name: to_json(value) for name, value in values.items()})
+        _, first = RowChain().after_writing({name: stored_json(value) for name, value in values.items()})
         fingerprint, body = first.fingerprint, first.body
     row = {"session": session, "turn": old.state_turn, "fingerprint": fingerprint, "body": body}
     connection.execute(STATES.insert(), row)
@@ -121,7 +121,7 @@ def _upgrade_state(connection: Connection, session: str) -> None:
         del texts["ceiling"]
     log = _LOG.validate_python(json.loads(texts["log"]))
     log = replace(log, notes={note_id: with_data(note) for note_id, note in log.notes.items()})
-    _, first = RowChain().after_writing(texts | {"log": to_json(_LOG.dump_python(log))})
+    _, first = RowChain().after_writing(texts | {"log": stored_json(_LOG.dump_python(log))})
     connection.execute(delete(STATES).filter_by(session=session))
     connection.execute(
         STATES.insert(), row._asdict() | {"fingerprint": first.fingerprint, "body": first.body}

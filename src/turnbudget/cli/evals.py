@@ -402,7 +402,7 @@ def playbook(
     """
     from turnbudget.evals.flan_t5 import DEFAULT_MODEL, FlanT5
     from turnbudget.evals.playbooks.effects import measure_worth, run_trial
-    from turnbudget.evals.playbooks.regimes import compare, draw
+    from turnbudget.evals.playbooks.regimes import compare_regimes, draw
     from turnbudget.evals.playbooks.scenario import read_scenario
 
     if file and not (worth and scenario):
@@ -422,7 +422,7 @@ def playbook(
     elif trial is not None:
         (_show_json if as_json else _show_trial)(run_trial(plan, reader, trial, sessions))
     else:
-        (_show_json if as_json else _show_regimes)(report := compare(plan, reader, unused_days))
+        (_show_json if as_json else _show_regimes)(report := compare_regimes(plan, reader, unused_days))
         if plot:
             draw(report, plot)
             typer.echo(f"Wrote {plot}", err=True)

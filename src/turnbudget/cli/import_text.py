@@ -7,12 +7,12 @@ from turnbudget.harness.counting.loading import counter_loader
 from turnbudget.harness.display import counted, say
 from turnbudget.playbook.curation.plan import duplicate_groups, find_clashes
 from turnbudget.playbook.entry import Entry, grouped
-from turnbudget.playbook.importing import ImportPlan, Reading, differences, origin_of
-from turnbudget.playbook.selection import render
+from turnbudget.playbook.importing import FilesRead, ImportPlan, changed_keys, origin_of
+from turnbudget.playbook.selection import rules_text
 from turnbudget.playbook.wording import as_meant
 
 
-def show_left_out(reading: Reading) -> None:
+def show_left_out(reading: FilesRead) -> None:
     for path, obstacle in reading.skipped.items():
         show_item(f"skipped {path}, because {obstacle}")
     for file, source in reading.sources.items():
@@ -56,12 +56,12 @@ def show_plan(plan: ImportPlan, in_full: bool, applied: bool) -> None:
 def _other_changes(old: Entry, new: Entry) -> Iterator[str]:
     if origin_of(new).file != origin_of(old).file:
         yield f"file: {origin_of(new).file}"
-    for key, value in differences(old, new).items():
+    for key, value in changed_keys(old, new).items():
         if key not in ("rule", "source"):
             yield f"{key}: {(', '.join(value) if isinstance(value, list) else value) or 'none'}"
 
 
-def show_outcome(reading: Reading, plan: ImportPlan, entries: Sequence[Entry]) -> None:
+def show_outcome(reading: FilesRead, plan: ImportPlan, entries: Sequence[Entry]) -> None:
     """What the files' rules cost, and which of them repeat or contradict a rule of the playbook."""
     count = counter_loader("estimate")().text
     imported = [entry for entry in entries if origin_of(entry).file in reading.sources]
@@ -73,7 +73,7 @@ def show_outcome(reading: Reading, plan: ImportPlan, entries: Sequence[Entry]) -
         conditions += [f"once a file matches {', '.join(group[0].paths)}"] if group[0].paths else []
         files = grouped(group, lambda entry: origin_of(entry).file)
         show_item(
-            f"{count(render(group)):,} {', '.join(conditions) or 'on every turn'}",
+            f"{count(rules_text(group)):,} {', '.join(conditions) or 'on every turn'}",
             *(f"{file}: {counted(len(rules), 'rule')}" for file, rules in files.items()),
         )
     if any(source.reach.scope for source in reading.sources.values()):

@@ -17,7 +17,7 @@ from turnbudget.harness.reports.comparison import tables_of
 from turnbudget.harness.reports.history import LISTED, ItemFate, ItemHistory, listed
 from turnbudget.harness.reports.rows import CHANGED, LedgerRow, session_name
 from turnbudget.harness.reports.spend import HEADINGS
-from turnbudget.harness.reports.summary import sentences, spend_lines
+from turnbudget.harness.reports.summary import spend_lines, summary_in_words
 
 Parts = Iterator[RenderableType]
 
@@ -33,7 +33,7 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 
 def summary(report: dict[str, Any]) -> Parts:
-    said, sizes = sentences(report), report["sizes"]
+    said, sizes = summary_in_words(report), report["sizes"]
     if not said["span"]:
         yield _EMPTY
         return

@@ -28,7 +28,7 @@ from turnbudget.harness.prices import PUBLISHED, Prices
 from turnbudget.harness.proxy.launching import ClientApi, program_of, providers_at
 from turnbudget.harness.proxy.options import MOST_MEGABYTES, SECRET_VARIABLE, TOKEN_VARIABLE, Options
 from turnbudget.harness.reports.rows import LedgerRow
-from turnbudget.harness.reports.summary import sentences, summary_of
+from turnbudget.harness.reports.summary import summary_in_words, summary_of
 from turnbudget.harness.reports.tables import LedgerTables
 from turnbudget.harness.runtime import MEGABYTE, Lock
 from turnbudget.harness.spending import Limits
@@ -320,7 +320,7 @@ class RunSummary:
         ]
         if not (requests := summary["turns"] + sum(summary["other_entries"].values())):
             return unfitted or ["no request came to be fitted. Does the command have a base URL of its own?"]
-        said, sizes = sentences(summary), summary["sizes"]
+        said, sizes = summary_in_words(summary), summary["sizes"]
         lines = [
             f"{counted(requests, 'request')} in {counted(summary['sessions'], 'session')}, "
             f"{counted(summary['rewrites'], 'rewrite')}, {counted(summary['cache_breaks'], 'cache break')}.",

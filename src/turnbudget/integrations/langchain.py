@@ -22,7 +22,7 @@ with from_extra("langchain"):
     from langchain_core.runnables import RunnableConfig, ensure_config
     from langchain_core.tools import BaseTool
 
-    from turnbudget.harness.wrap.langchain import configured, described, for_plain_text, model_setting
+    from turnbudget.harness.wrap.langchain import about_model, configured, for_plain_text, model_setting
 
 __all__ = ["BudgetMiddleware"]
 
@@ -89,7 +89,7 @@ class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
             system=request.system_message,
             reply_schema=request.model_settings.get("response_format"),
             tool_choice=request.tool_choice,
-            **described(request.model, request.model_settings, self._setup),
+            **about_model(request.model, request.model_settings, self._setup),
             **options,
         )
         if arguments.may_share_session and self.tools:

@@ -42,7 +42,7 @@ with from_extra("openai-agents"):
 
 __all__ = ["BudgetModel"]
 
-Name = str | Callable[[], str | None] | None
+NameOrLookup = str | Callable[[], str | None] | None
 SERVER_HISTORY = ("previous_response_id", "conversation_id")
 
 
@@ -59,9 +59,9 @@ class BudgetModel(Model):
         builder: ContextBuilder,
         model: str | Model,
         *,
-        session: Name = None,
-        tenant: Name = None,
-        scope: Name = None,
+        session: NameOrLookup = None,
+        tenant: NameOrLookup = None,
+        scope: NameOrLookup = None,
         compact: bool | Callable[[], bool | None] | None = None,
         labels: Labels | Callable[[], Labels | None] | None = None,
     ) -> None:

@@ -12,7 +12,7 @@ from turnbudget.harness.reports.comparison import ComparedSide, compare, compare
 from turnbudget.harness.reports.history import SessionHistory
 from turnbudget.harness.reports.rows import CHANGED, LINES, Key, session_name
 from turnbudget.harness.reports.spend import HEADINGS, SpendGroups, label_names
-from turnbudget.harness.reports.summary import sentences, spend_lines, summary_of
+from turnbudget.harness.reports.summary import spend_lines, summary_in_words, summary_of
 from turnbudget.harness.reports.tables import LedgerTables, sums_of
 from turnbudget.harness.reports.words import NEEDS_TEXT
 from turnbudget.pages.page import ValueTable, render
@@ -97,7 +97,7 @@ def _figures(ledger: LedgerTables, dimensions: Sequence[str]) -> dict[str, Any]:
     comparable = (name for name in dimensions if name != "session" and groups[name]["count"] > 1)
     return {
         "report": report,
-        "said": sentences(report),
+        "said": summary_in_words(report),
         "spend": spend_lines(report),
         "groups": groups,
         "comparisons": {name: compare_latest(ledger, name) for name in comparable},

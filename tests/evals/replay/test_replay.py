@@ -9,7 +9,7 @@ from support.replays import run_eval, save
 from turnbudget import ContextBuilder
 from turnbudget.evals.replay.display import draw
 from turnbudget.evals.replay.run import replay_all
-from turnbudget.evals.replay.sent import handles_in, values_in
+from turnbudget.evals.replay.sent import copied_values, handles_in
 from turnbudget.evals.replay.settings import Limit, ReplaySettings, installed_policies
 from turnbudget.harness.conversation.items import Call
 from turnbudget.harness.errors import InvalidInput
@@ -122,8 +122,8 @@ def test_values_and_handles_are_found():
     arguments = json.dumps(
         {"shell_command": "Please open src/app.py,\nthen getUser(77123) or 42.", "n": [1.2345]}
     )
-    assert values_in(Call("c", "run", arguments)) == {"src/app.py", "getUser", "77123", "1.2345"}
-    assert values_in(Call("c", "run", '{"id": "ORD-4471')) == {"ORD-4471"}
+    assert copied_values(Call("c", "run", arguments)) == {"src/app.py", "getUser", "77123", "1.2345"}
+    assert copied_values(Call("c", "run", '{"id": "ORD-4471')) == {"ORD-4471"}
     assert handles_in("[m2..m40] m7: item3 m8x") == {range(2, 41), range(7, 8)}
 
 
