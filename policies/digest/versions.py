@@ -39,14 +39,16 @@ def _link_repeats(calls: Sequence[DigestEntry], links: Links) -> None:
 def _replace(old: DigestEntry, new: DigestEntry, links: Links) -> bool:
     """Marks the old result as outdated, if the new one is another version of the same document."""
     before, now = _texts(old), _texts(new)
-    changed = [statement for statement in new.body if statement.line.text not in before]
+    changed: dict[str, list[Statement]] = collections.defaultdict(list)  # by the part of the document
+    for statement in new.body:
+        if statement.line.text not in before:
+            changed[statement.line.path].append(statement)
     gone = [statement for statement in old.body if statement.line.text not in now]
     # With less than a third of the old lines, it may be the next page, or "no change".
     is_version = 3 * len(before & now) >= len(before)
+    or_first = FEW_LINES if is_version or new.is_short else 0
     for statement in gone:
-        same_part = [other for other in changed if other.line.path == statement.line.path]
-        is_replaced = is_version or new.is_short
-        links.needs[statement] += _most_alike(statement, same_part, or_first=FEW_LINES if is_replaced else 0)
+        links.needs[statement] += _most_alike(statement, changed[statement.line.path], or_first)
     parts = {(statement.line.path, key) for statement in new.body for key in _keys(statement)}
     if is_version:
         links.outdated.update(s for s in old.body if all((s.line.path, key) in parts for key in _keys(s)))

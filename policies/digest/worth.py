@@ -190,6 +190,7 @@ def _on_topic(entries: Sequence[DigestEntry]) -> Iterator[Statement]:
 
 
 def _marked_out(statements: Sequence[Statement], topic: set[str]) -> Iterator[Statement]:
+    statements = [statement for statement in statements if not topic.isdisjoint(statement.terms)]
     shared = [topic.intersection(statement.terms) for statement in statements]
     times = collections.Counter(itertools.chain.from_iterable(shared))
     uncommon = {word for word, count in times.items() if count <= UNCOMMON}
