@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar
 
-from turnbudget.harness.reports.tables import CHARGES, KINDS, LedgerTables, sums_of
+from turnbudget.harness.reports.tables import CHARGES, KINDS, NAMES, LedgerTables, sums_of
 
 K = TypeVar("K")
 Measure = Literal["cost", "tokens", "uncached_tokens"]
@@ -50,8 +50,10 @@ class Bill:
             for paid_for in ("own", "auxiliary", "subtasks")
         )
         by_model = f"SELECT model, {sums_of(_PURCHASES)} FROM entries WHERE billed GROUP BY model"
-        self.models = {each.pop("model"): each for each in ledger.query(f"{by_model} ORDER BY turns DESC")}
-        self.all_models = _pooled(self.models.values())
+        # A client may name any number of models. The turns of those beyond the limit are not itemised.
+        commonest = ledger.query(f"{by_model} ORDER BY turns DESC LIMIT {NAMES}")
+        self.models = {each.pop("model"): each for each in commonest}
+        self.all_models = ledger.sums("billed", **_PURCHASES)
 
     def total(self, amount: str) -> Any:
         """Of a measure, or of another of the `_AMOUNTS`."""

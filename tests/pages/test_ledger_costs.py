@@ -90,6 +90,16 @@ def test_the_one_true_cause_gets_all_of_the_blame_either_way(run, before, after,
     assert "rose" in found["answer"] and "fell" in back["answer"] and not found["notes"]
 
 
+def test_only_the_commonest_models_are_held_and_the_causes_still_add_up(run, monkeypatch):
+    release("old", sessions=["small", "small", "large"])
+    release("new", sessions=["small", "small", "small", "large", "large"])
+    whole = report(run, "l", *RELEASES)
+    monkeypatch.setattr("turnbudget.harness.reports.causes.NAMES", 1)
+    found = report(run, "l", *RELEASES)
+    assert found["after"] == whole["after"] | {"models": {"small": 12}}
+    assert found["change"] == whole["change"] and "not_itemised" in causes(found)
+
+
 def test_input_that_is_new_is_no_lost_cache_although_the_cached_share_falls(run):
     for name, size in (("old", 10), ("new", 400)):
         call = builder(900, prices=PRICES, ledger="l", labels={"release": name}).wrap(provider())
