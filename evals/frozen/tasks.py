@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from turnbudget.evals.schema import Schema, fixture, require_distinct, sha256_of
 from turnbudget.harness.builder import ContextBuilder
 from turnbudget.harness.conversation.records import Record, Templates
+from turnbudget.harness.counting.counter import Counter
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.policy import needs_model, resolve
 
@@ -149,7 +150,7 @@ class Protocol(Schema):
         """The same prompt, limits and settings for that FLAN-T5. A revision is of one model alone."""
         return self if name == self.model_id else self.model_copy(update={"model_id": name, "revision": None})
 
-    def builder(self, setting: str, counter: Tokenizer | str, model: Any = None) -> ContextBuilder:
+    def builder(self, setting: str, counter: Counter | Tokenizer | str, model: Any = None) -> ContextBuilder:
         """A fresh builder for a setting, or for `CEILING`. `model` is for the policies that ask one."""
         policy, budget = (
             ("full", self.input_limit or _UNLIMITED) if setting == CEILING else _policy_and_budget(setting)

@@ -10,6 +10,8 @@ from turnbudget.evals.frozen.cells import Cell, CellPrompt, Response, SettingRow
 from turnbudget.evals.frozen.report import Report, Results
 from turnbudget.evals.frozen.tasks import CEILING, Task, offered
 from turnbudget.evals.schema import Schema
+from turnbudget.harness.counting.loading import counter_loader
+from turnbudget.harness.runtime import in_thread
 
 _EXCERPT = 60
 
@@ -42,9 +44,8 @@ async def _part_differences(
 ) -> list[Difference]:
     protocol, tasks = report.run.protocol, {task.id: task for task in report.task_set.tasks}
     on_trust = protocol.settings_that_need_a_model()  # only their checksums guard what these selected
-    builders = {
-        setting: protocol.builder(setting, counter) for setting in settings if setting not in on_trust
-    }
+    shared = await in_thread(counter_loader(counter))  # each builder would copy the tokenizer for itself
+    builders = {setting: protocol.builder(setting, shared) for setting in settings if setting not in on_trust}
     expected = [_cell_name(setting, task) for setting in settings for task in tasks]
     found = list(_miscounted([_cell_name(cell.setting, cell.task) for cell in part.cells], expected))
     replayed = []

@@ -22,6 +22,7 @@ from turnbudget.evals.playbooks.scenario import (
 )
 from turnbudget.evals.schema import Schema
 from turnbudget.harness.builder import ContextBuilder
+from turnbudget.harness.counting.loading import counter_loader
 from turnbudget.harness.display import printable
 from turnbudget.harness.errors import InvalidInput
 from turnbudget.harness.ledger.entry import LedgerEntry
@@ -102,6 +103,7 @@ def _run_regime(
     scenario: Scenario, regime: str, model: Reader, unused_days: int | None, retired: list[Retirement]
 ) -> Iterator[Trial]:
     """The regime's trials, day by day. Adds what curation retires to `retired`."""
+    counter = counter_loader(model.tokenizer)()  # each day's builder would copy the tokenizer for itself
     with tempfile.TemporaryDirectory() as folder:
         path, yesterday = Path(folder) / "playbook.yaml", date.min
         for day in sorted({task.day for task in scenario.tasks}):
@@ -114,7 +116,7 @@ def _run_regime(
                 playbook, in_prompt = _SimulatedPlaybook(path, scenario.allowance, day), []
             while regime == TRIM_OLDEST and model.get_num_tokens(_prompt(in_prompt)) > scenario.allowance:
                 in_prompt = in_prompt[1:]
-            builder = ContextBuilder(scenario.budget, "full", counter=model.tokenizer, playbook=playbook)
+            builder = ContextBuilder(scenario.budget, "full", counter=counter, playbook=playbook)
             asked = [
                 (task, build_request(builder, task, _prompt(in_prompt)))
                 for task in scenario.tasks
