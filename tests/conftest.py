@@ -1,6 +1,8 @@
+import functools
 import gc
 import importlib.util
 import os
+import ssl
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,9 @@ settings.load_profile("seeded")
 if litellm := importlib.util.find_spec("litellm"):
     bundled = Path(litellm.origin).parent / "litellm_core_utils" / "tokenizers"
     os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(bundled))
+
+# Each SDK client would parse all the trusted certificates again, which takes longer than most tests do.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
 
 # Each worker takes a whole file. If one of these came last, the other worker would have to wait for it.
 LONG_FILES = (

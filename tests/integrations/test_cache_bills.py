@@ -72,7 +72,7 @@ def run_client(api, client, model, marked=lambda history: history, system=SYSTEM
         history += api.after(reply, [result(f"k{step}n{i}x") for i in range(20)])
 
 
-@pytest.mark.parametrize("through", ["wrapper", "proxy"])
+@pytest.mark.parametrize("through", ["wrapper", pytest.param("proxy", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "model"),
     [("messages", CLAUDE), ("chat", f"anthropic/{CLAUDE}"), ("chat", GPT), ("responses", GPT)],
@@ -120,6 +120,7 @@ def test_a_wrapped_function_that_names_no_model(server):
     assert_well_marked(server)
 
 
+@pytest.mark.slow
 def test_many_calls_at_once_stay_within_a_markers_reach(server):
     api, server.calls_at_once = APIS["messages"], 12
     run_client(api, fitter(server).wrap(api.client(server)), CLAUDE, result=lambda key: prose(15, key))
@@ -140,6 +141,7 @@ def test_policies_that_write_no_digest(server, policy):
     assert_well_marked(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("newest", "ttl"), [(1, "5m"), (2, "5m"), (2, "1h")])
 def test_a_caller_with_markers_of_its_own_keeps_their_lifetime(server, newest, ttl):
     """As Claude Code marks: two blocks of system text, and the newest messages."""
@@ -167,6 +169,7 @@ def test_a_caller_with_markers_of_its_own_keeps_their_lifetime(server, newest, t
         assert body["system"][-1] == system[-1] and occurrences("cache_control", body["messages"][-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "api", "model"),
     [
@@ -189,6 +192,7 @@ def run_agent(model, *middleware):
     agent.invoke({"messages": [("user", TASK)]}, {"configurable": {"thread_id": "a"}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ttl", ["5m", "1h"])
 def test_behind_langchains_own_caching(server, ttl):
     model = langchain_model(server, "anthropic", model=CLAUDE)
@@ -196,6 +200,7 @@ def test_behind_langchains_own_caching(server, ttl):
     assert_well_marked(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ChatBedrockConverse, ChatBedrock])
 def test_langchains_models_for_bedrock(server, kind):
     client = boto3.client("bedrock-runtime", endpoint_url=server.root, **AWS)
@@ -248,7 +253,7 @@ def test_a_refusal_for_another_reason_is_raised_and_leaves_the_markers_on(server
     assert [occurrences("cache_control", body) for body in server.requests] == [1, 0, 1]
 
 
-@pytest.mark.parametrize("through", ["wrapper", "proxy"])
+@pytest.mark.parametrize("through", ["wrapper", pytest.param("proxy", marks=pytest.mark.slow)])
 def test_a_lone_call_pays_nothing_for_writing(server, through):
     api, history = APIS["messages"], [{"role": "user", "content": TASK}]
     with proxy_to(server, BUDGET) as proxy:
@@ -257,6 +262,7 @@ def test_a_lone_call_pays_nothing_for_writing(server, through):
     assert server.requests[0]["messages"] == history and not server.reported[0].written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["messages", "chat", "responses", "langchain", "pydantic_ai"])
 async def test_side_calls_read_from_the_cache(server, monkeypatch, way):
     builder = fitter(server, Auto(model="same"))

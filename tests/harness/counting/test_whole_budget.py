@@ -43,7 +43,9 @@ def sizes_in(entries):
     return [entry.usage.input_tokens for entry in entries]
 
 
-@pytest.mark.parametrize("way", ["session", "no session", "proxy"])
+@pytest.mark.parametrize(
+    "way", ["session", *(pytest.param(way, marks=pytest.mark.slow) for way in ("no session", "proxy"))]
+)
 @pytest.mark.parametrize("api", [*APIS.values(), Gemini()], ids=[*APIS, "gemini"])
 def test_an_sdks_loop_reaches_nine_tenths_of_the_budget(api, way):
     reply = Reply(calls=[("lookup", {})], thinking="Hm.")

@@ -106,6 +106,7 @@ def noted(chat, notes, remark=0, **arguments):
     return chat.step(notes.invoke(arguments), tool="notes", arguments=arguments, blocks=blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", TRIMMERS)
 def test_the_steps_that_wrote_notes_are_cut_like_any_other(chat, policy):
     fitter, history = builder(800, policy, notes=True), tool_loop(chat, 0)

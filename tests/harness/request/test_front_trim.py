@@ -19,6 +19,7 @@ def windows(history, kept, size=WINDOW):
         yield [*history[:kept], *history[end - size : end]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "summary"])
 @pytest.mark.parametrize(
     ("chat", "store"), [("openai", None), ("anthropic", "sqlite"), ("langchain", None)], indirect=["chat"]

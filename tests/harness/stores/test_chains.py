@@ -81,6 +81,7 @@ def test_full_rewrites_keep_a_chain_short_at_a_constant_cost_for_each_turn():
     assert rewrites > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "protected(fill=0.7)"])
 def test_a_turn_writes_no_more_late_in_a_session_than_early(durable, sent, policy):
     fitter, history = durable.builder(2000, policy, recall=True), tool_loop(CHAT, 1100)

@@ -26,6 +26,7 @@ def test_turns_feedback_adds_and_curation_at_once_lose_and_double_nothing(book):
     assert (written["used"], written["helped"], written["harmed"]) == (60, 60, 15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -50,7 +50,7 @@ def session(history, budget, policy="auto"):
     return [fitter.build_sync(history[:end], session="s") for end in [*ends, len(history)]]
 
 
-@pytest.fixture(params=["live", "restarted"])
+@pytest.fixture(params=[pytest.param("live", marks=pytest.mark.slow), "restarted"])
 def last_request(request):
     def text(*messages, budget=12_000, policy="auto", steps=40):
         history = [TASK, *messages, *work(steps), assistant("Shall I go on?"), user("continue"), *work(3, 99)]
@@ -132,6 +132,7 @@ def test_a_commands_output_is_not_told_because_the_call_asked_for_leave(last_req
     assert RULE in text and "you were told is cut" not in text
 
 
+@pytest.mark.slow
 def test_output_in_the_users_role_does_not_crowd_out_what_was_typed():
     history = [TASK]
     for n, (name, page) in enumerate(pages()[:90]):
@@ -141,6 +142,7 @@ def test_output_in_the_users_role_does_not_crowd_out_what_was_typed():
     assert [each for each in REQUIREMENTS if each not in text_of(*built.messages)] == []
 
 
+@pytest.mark.slow
 def test_after_fifty_cuts_what_was_told_is_there_and_filler_has_not_piled_up():
     history = [TASK]
     for n in range(100):
