@@ -62,6 +62,7 @@ def test_a_bad_babi_file_is_explained(tmp_path, text, cause):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_large_results_runs():
     done = benchmark("large_results.py", "--small")
     assert done.returncode == 0, done.stderr

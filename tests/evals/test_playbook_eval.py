@@ -107,6 +107,7 @@ def test_every_bundled_task_can_be_answered_from_a_rule_that_holds_on_its_day(na
             assert task.answers[0] in rule.rule
 
 
+@pytest.mark.slow
 def test_a_trial_shows_that_the_model_needs_the_rule_with_the_answer(tmp_path):
     (tmp_path / "s.json").write_text(json.dumps(SCENARIO))
     line = ["eval", "playbook", "--scenario", str(tmp_path / "s.json"), "--trial", "0.5", "--sessions", "50"]

@@ -272,6 +272,7 @@ def test_a_fixed_part_that_is_too_big_fails_before_any_policy_runs(chat):
         build([chat.system(prose(500)), *dialogue(chat, 3)[1:]], 400, Costly())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "mask", "summary", "protected(fill=0.6)"])
 def test_the_prefix_is_rewritten_rarely_and_is_identical_in_between(chat, policy):
     messages, fitter, last, breaks = tool_loop(chat, 120), builder(1500, policy), [], 0

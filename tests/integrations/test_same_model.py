@@ -72,6 +72,7 @@ def run_loop(api, client, steps=STEPS, **more):
         history += api.after(reply, [lookup(f"k{step}x")])
 
 
+@pytest.mark.slow
 def test_an_openai_client_runs_for_ten_times_its_budget_and_each_summary_reads_the_cached_prefix(server):
     (builder, entries), api = fitter(), APIS["chat"]
     play(server, 130)

@@ -111,6 +111,7 @@ def test_the_report_keeps_what_was_sent_and_where_it_came_from(report, report_fi
     assert {"python", "torch", "transformers"} <= set(report.run.environment.versions)
 
 
+@pytest.mark.slow
 async def test_the_schedule_changes_the_order_of_work_but_not_the_results(report, few_tasks):
     protocol, done = default_protocol().with_settings("recent:128,retrieval:128"), []
     schedule = Schedule(repetitions=2, warmup=1, shuffle_seed=3, batch_size=2)

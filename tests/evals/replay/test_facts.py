@@ -140,6 +140,7 @@ def test_a_file_as_windows_saves_it_reads_the_same():
     assert only_row(*WINDOW) == clean
 
 
+@pytest.mark.slow
 def test_the_bundled_runs_tell_policies_apart():
     done = run_eval("replay")
     kept = dict(re.findall(r"^(\w+) +([\d.]+)%(?: +[\d.]+%){2,3}$", done.stdout, re.MULTILINE))
@@ -147,6 +148,7 @@ def test_the_bundled_runs_tell_policies_apart():
     assert float(kept["auto"]) > float(kept["protected"]) + 30
 
 
+@pytest.mark.slow
 def test_the_example_shows_what_each_policy_forgot_of_a_long_session_and_its_bill(
     capsys, monkeypatch, tmp_path
 ):

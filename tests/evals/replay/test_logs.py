@@ -100,6 +100,7 @@ def timed(monkeypatch):
     return lambda messages: {"messages": messages, "times": list(range(len(messages)))}
 
 
+@pytest.mark.slow
 def test_logs_without_a_budget_end_on_one_that_saves_and_refuses_nothing(tmp_path, timed):
     run = timed(booking(steps=160)[:-2])
     replay = json.loads(replayed(tmp_path, run, "--json").stdout)

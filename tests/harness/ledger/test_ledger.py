@@ -50,6 +50,7 @@ def test_a_later_turn_records_only_its_changes_and_the_unchanged_prefix(chat):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", TRIMMERS)
 @pytest.mark.parametrize("session", ["s", None])
 def test_an_entry_does_not_grow_with_the_history(policy, session):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def workers(*arguments):
     line = [sys.executable, "-W", "ignore::DeprecationWarning", Path(__file__).with_name("workers.py")]
@@ -13,6 +15,7 @@ def workers(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_a_new_worker_on_a_new_machine_for_each_turn_does_as_one_process_would(durable, tmp_path):
     alone, fleet = zip(*workers("hand_over", durable.url, tmp_path), strict=True)
     assert fleet == alone

@@ -16,6 +16,7 @@ def writers(*arguments):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_turns_feedback_adds_and_curation_at_once_lose_and_double_nothing(book):
     book.write({"id": "a", "rule": "Be brief.", "pinned": True})
     writers("together", book.path, 15)
