@@ -115,8 +115,8 @@ class Draft:
         return self.request.written_item(note_id, "note", "note", note.text, note.position)
 
 
-def replay(request: Request, spared: Iterable[str]) -> EditLog:
-    """The session's edits whose items have not changed since. No item in `spared` stays dropped or folded."""
+def replay(request: Request, must_stay: Iterable[str]) -> EditLog:
+    """The session's edits whose items are unchanged, but for those that drop or fold one of `must_stay`."""
     saved, rewound = request.last.log, request.last.rewound
     items, made = request.items, saved.changes
 
@@ -127,7 +127,7 @@ def replay(request: Request, spared: Iterable[str]) -> EditLog:
     missing = itertools.filterfalse(items.__contains__, saved.unsettled)
     suspects = made if rewound else [*missing, *request.toolset.schemas]
     void = {i for i in suspects if i in made and not is_unchanged(i, made[i].fingerprint)}
-    void |= {i for i in spared if i in made and made[i].fate != "shrunk"}
+    void |= {i for i in must_stay if i in made and made[i].fate != "shrunk"}
 
     def cited(note: Note) -> bool:
         return all(itertools.starmap(is_unchanged, note.cites))
@@ -250,7 +250,7 @@ class _Editor:
         self.ranking = tuple(dict.fromkeys(edit.ids))
 
     def _take(self, ids: Sequence[str], reason: str) -> list[Item]:
-        """The caller's items behind `ids`. A note gives way to its sources."""
+        """The caller's items behind `ids`. A note's id stands for the items that were folded into it."""
         if isinstance(ids, str):
             raise PolicyError(f"expected a list of ids, not the string {ids!r}")
         folded = {source for note in self.notes.values() for source in note.sources}

@@ -51,8 +51,8 @@ def account_for(
     landmarks, causes = landmarks_of(rendered), CutCauses(start, draft)
     missing = [item.ledger_id for item in request.verbatim if item.id in log.changes]
     # Between two rewrites the notes stay the same, and so need not be read again.
-    notes = f"{log.notes_fingerprint} {last.numbering.skipped}"
-    left = last.reported_cuts.left if notes == last.reported_cuts.notes else what_is_left(draft)
+    notes_key = f"{log.notes_fingerprint} {last.numbering.skipped}"
+    left = last.reported_cuts.left if notes_key == last.reported_cuts.notes else what_is_left(draft)
     left_has_changed = last.turn is None or not last.reported_cuts.notes or left != last.reported_cuts.left
     entry: dict[str, Any] = {
         "outcome": Outcome.OBLIGATION_LOST if missing else Outcome.COMPACTED if log.notes else Outcome.FITS,
@@ -92,7 +92,7 @@ def account_for(
         edited=bool(log.changes or log.notes or rendered.lost_thinking or has_additions),
         thinking_removed=rendered.lost_thinking,
         fates=fates,
-        reported_cuts=ReportedCuts(cause, notes, left),
+        reported_cuts=ReportedCuts(cause, notes_key, left),
         rules=(arguments.scope, request.rules.chosen),
         compacted_early=fitted.compacted_early or arguments.body_too_large,
         ceiling=(arguments.model, request.ceiling) if request.ceiling and keeps_ceiling else None,
@@ -123,7 +123,7 @@ def _differences(request: Request, fates: Fates, last: SessionState) -> tuple[li
         now, before = fates.uncut, before.uncut
     else:
         now = dict.fromkeys(request.items, KEPT) | fates
-        # A step keeps its fate when another of its results is shortened, but that message does not.
+        # A step that was shrunk before is reported again if one more of its results has been shortened.
         again = {
             item_id
             for item_id, change in fates.log.changes.items()

@@ -39,9 +39,10 @@ class Fitted(NamedTuple):
 
 
 def first_draft(request: Request) -> Draft:
-    """The request as the policies will find it. Its room goes by the provider's count of its unchanged start.
+    """The request as the policies will find it.
 
-    A cut changes that start, so `_within` may find the result too large and ask again.
+    Where the provider has reported the size of its start, that size corrects the room. A cut changes the
+    start, so `_within` may find the result too large and ask again.
     """
     draft = _replayed(request)
     if not request.reported_sizes:
@@ -54,11 +55,11 @@ def _replayed(request: Request) -> Draft:
     _check_required(request)
     state = request.last
     # In an edited history, a message that was dropped may have become the task.
-    spared = [*request.locked, *([request.task.id] if request.task and state.rewound else [])]
-    spared += (tool_id for tool_id in request.toolset.offered if tool_id in request.pinned)
-    # A change of system text does not count as an edit of the history, so repeats are always decided anew.
-    spared += (item.id for item in request.verbatim if item.kind == "system")
-    log = replay(request, spared)
+    must_stay = [*request.locked, *([request.task.id] if request.task and state.rewound else [])]
+    must_stay += (tool_id for tool_id in request.toolset.offered if tool_id in request.pinned)
+    # System text may change unnoticed, so each turn decides again which system messages are repeats.
+    must_stay += (item.id for item in request.verbatim if item.kind == "system")
+    log = replay(request, must_stay)
     cut = without_replaced(log, request)
     # Edits that were not forced by the budget would otherwise be undone on the next turn.
     keep_edits = state.compacted_early or _threshold_share(request) < 1
@@ -102,7 +103,7 @@ def _may_cut(policies: Sequence[Policy]) -> bool:
 async def _fit(start: Draft, chain: "_PolicyChain") -> Fitted:
     request = start.request
     spare = _room_to_leave(start)
-    # Only the budget is binding, so the aim gives way where it would cut a pinned item or the task.
+    # Leaving room free is only a wish. Less is left, or none, if it would cut a pinned item or the task.
     for aim in (spare, spare // 2) if spare > 0 else ():
         with contextlib.suppress(BudgetExceeded):
             fitted = await _within(start, aim, chain)
@@ -166,7 +167,7 @@ async def _within(start: Draft, spare: int, chain: "_PolicyChain") -> Fitted:
             overrated_room |= draft.fits and bool(made)
             draft = rendered.draft.with_room(rendered.draft.used - excess * max(1, attempt))
         elif overrated_room:
-            # What was written for more room may not be cut again, so the policies start afresh in this room.
+            # A note that was sized for too much room may be impossible to shorten, so the policies start over.
             draft, made, overrated_room = Draft(uncut.request, uncut.log, draft.correction), [], False
         else:
             break

@@ -318,7 +318,7 @@ class Turn(Sendable):
             self._learn(loaded, self.rendered, size)
 
     def _learn(self, loaded: Loaded, rendered: Rendered, reported: int) -> None:
-        """From the provider's count of the request: the size of the next one's start, and our own error."""
+        """Stores the provider's count, since the next request starts with this one, and calibrates by it."""
         setup, counter, messages = self._setup, loaded.counter, [slot.message for slot in rendered.slots]
         if counter.defers_to_provider and loaded.key:
             setup.store.set_reported(loaded.key, self._number, reported)

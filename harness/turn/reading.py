@@ -45,7 +45,7 @@ def load(setup: Setup, arguments: CallArguments, stateless: bool) -> Loaded:
 
 def read_request(setup: Setup, arguments: CallArguments, loaded: Loaded, budget: int) -> Request:
     key, counter, last = loaded.key, loaded.counter, loaded.state
-    if arguments.inherited:  # its turn is not this session's last, so the ledger entry must be complete
+    if arguments.inherited:  # another session's state, so the ledger entry cannot build on its turn
         last = replace(arguments.inherited, turn=None, fates={})
     transcript = setup.cache.read(arguments, key, counter)
     if key is None:
@@ -95,7 +95,7 @@ def _reported_sizes(last: SessionState) -> tuple[ReportedSize, ...]:
 
 
 def _saved_notes(arguments: CallArguments, loaded: Loaded, transcript: Transcript) -> Mapping[str, str]:
-    """The history holds the calls that saved them, which serve where the store cannot."""
+    """The model's saved notes. Where the store may lack them, they are read from its calls in the history."""
     if arguments.may_share_session:
         return notes_in(transcript.items)
     if loaded.state.turn is None:  # as after a restart, an eviction or an expiry, or during an outage

@@ -25,7 +25,7 @@ from turnbudget.policies.shrink.parts import cut_marker, cut_results, shares, sh
 REASON = "folded into the digest"
 
 # Shares of the room.
-IN_HAND = 0.2  # the newest steps, which the digest never takes
+IN_HAND = 0.2  # kept for the newest steps, which stay whole; the digest never takes it
 SAID = 0.1  # what the agent said and did
 WHOLE_STEP = 0.6  # the newest step stays whole if it takes no more, however much else there is
 WORKING_SET = 0.8  # for the newest steps, once the agent has shown that it needs several results at once
@@ -38,7 +38,7 @@ CALL_LINE = 40  # tokens; about what a call takes in a digest, with its outcome
 class Plan(NamedTuple):
     folded: list[Item]
     sizes: Sizes  # of their digests
-    free: int  # all that the items which stay leave
+    free: int  # the tokens of room that are left beside the items which are not folded
 
     @property
     def folds_more(self) -> bool:
@@ -58,8 +58,8 @@ class Digest(BasePolicy):
 
     Args:
         keep_task: Keeps the first user message.
-        fill: The most of the free room that is left full after a cut. What the agent was told may take half
-            of the rest too.
+        fill: The most of the free room that is left full after a cut. What the agent was told may exceed
+            that, by up to half of the room that would stay empty.
         keep: The names of tools whose results count as told, and so stay word for word.
     """
 
@@ -104,6 +104,7 @@ class Digest(BasePolicy):
         # What was just recalled counts as filled, or the next cut would come that much sooner.
         recalled = sum(item.tokens for item in for_question if item.kind == "note")
         filled = max(self.fill * (total + recalled) - recalled, self.fill * total / 2)
+        # What the agent was told may also take half of the room that would stay empty.
         most_told = (filled + total - recalled) / 2
         least_in_hand = min(IN_HAND * total, filled / 2)
         said = _said_and_done(older, view)
@@ -115,10 +116,10 @@ class Digest(BasePolicy):
         kept = newest + sum(item.tokens for item in whole)
         # A large newest step does not count as filled, since the next cut will take it away.
         counted, free = min(kept, in_hand), total - kept
-        halfway = (filled + total - recalled) / 2
-        usual, limit, most = (int(min(size - counted, free)) for size in (filled, halfway, most_told))
+        most_concluded = (filled + total - recalled) / 2  # so may conclusions, but from the lowered `filled`
+        usual, limit, most = (int(min(size - counted, free)) for size in (filled, most_concluded, most_told))
         # In little room excerpts are worth more than a rarer cut, so they may pass `fill` by a third.
-        # Beside a large fixed part they may not, since steps are then large, and a few would fill the rest.
+        # An eighth of the budget stays empty, which matters where system text and tools take most of it.
         with_excerpts = min(4 / 3 * filled, LEAST_FILLED, total - view.budget / 8)
         usual = max(usual, min(limit, int(with_excerpts - counted)))
         most = max(usual, most, min(free, LEAST_DIGEST))
@@ -134,7 +135,7 @@ class Digest(BasePolicy):
             return
         room = free_room(view, {item.id for item in view.items if item.pinned or item.id == "notes"})
         others = view.used - (view.room - room) - task.tokens
-        # The task is told, so it is cut only if it leaves no room to work at all.
+        # The task is the user's own words, so it is cut only if it leaves no room to work at all.
         if room - task.tokens < min(others, 8 * CALL_LINE, IN_HAND / 2 * room) and 2 * task.tokens > room:
             yield from _cut_message(task, int(self.fill * room), view)
 
@@ -172,7 +173,7 @@ def _cut_message(item: Item, room: int, view: View) -> Iterator[Edit]:
 
 
 def _said_and_done(items: Sequence[Item], view: View) -> int:
-    """About what the first two tiers of these items take."""
+    """About what a digest needs for these items: the text of their messages, and a line for each call."""
     parts = (part for item in items for source in view.sources(item) for part in source.parts)
     return sum([CALL_LINE if part.call else part.tokens for part in parts])
 
@@ -182,7 +183,7 @@ def _newest_within(items: Sequence[Item], room: float, view: View) -> list[Item]
     recalled = quoted_in(_for_this_question(view), view)
     newest = list(itertools.takewhile(lambda i: i.kind != "note" and i.id not in recalled, reversed(items)))
     newest = newest[: count_fitting(newest, room)]
-    # Output in the user's role says nothing without the message that asked for it.
+    # Some agents get a command's output as a user message, which must not outlast the command.
     return newest[-2::-1] if newest and ItemReader(view).is_output(newest[-1]) else newest[::-1]
 
 
