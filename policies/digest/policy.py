@@ -13,11 +13,13 @@ from turnbudget.policies.digest.handover import FEW_EXCERPTS, Handover, Sizes, i
 from turnbudget.policies.digest.reading import ItemReader
 from turnbudget.policies.digest.summary_note import note_size, summary_so_far
 from turnbudget.policies.shared.choosing import (
+    WHOLE_STEP,
     count_fitting,
     free_room,
     in_stages,
     items_outside,
     protected_ids,
+    unread_step,
     wanted_ids,
 )
 from turnbudget.policies.shrink.parts import cut_marker, cut_results, shares, shrunk
@@ -27,7 +29,6 @@ REASON = "folded into the digest"
 # Shares of the room.
 IN_HAND = 0.2  # kept for the newest steps, which stay whole; the digest never takes it
 SAID = 0.1  # what the agent said and did
-WHOLE_STEP = 0.6  # the newest step stays whole if it takes no more, however much else there is
 WORKING_SET = 0.8  # for the newest steps, once the agent has shown that it needs several results at once
 
 LEAST_FILLED = 16_000  # tokens that a cut leaves if `fill` allows; excerpts make up any shortfall
@@ -60,7 +61,7 @@ class Digest(BasePolicy):
         keep_task: Keeps the first user message.
         fill: The most of the free room that is left full after a cut. What the agent was told may exceed
             that, by up to half of the room that would stay empty.
-        keep: The names of tools whose results count as told, and so stay word for word.
+        keep: The names of tools whose results stay word for word, like what the user said.
     """
 
     keep_task: bool = True
@@ -78,7 +79,7 @@ class Digest(BasePolicy):
             yield from self.handover(plan, summary_so_far(plan.folded, view), view).edits(REASON)
 
     def handover(self, plan: Plan, summary: ModelSummary, view: View) -> Handover:
-        """A summary has been paid for, so the digest grows to hold it as far as it can."""
+        """Makes the digest. If a model's summary does not fit, tries all the free room, then omits it."""
         usual, limit, most = plan.sizes
         beside_summary = min(plan.free, note_size(summary, view) + usual // 2) if summary.text else 0
         for larger in (max(limit, beside_summary), plan.free):
@@ -89,20 +90,14 @@ class Digest(BasePolicy):
         return self.handover(plan, ModelSummary(), view)
 
     def plan(self, view: View) -> Plan:
-        for_question = _for_this_question(view)
-        staying = wanted_ids(view, self.keep_task) | {item.id for item in for_question}
-        latest = next((i for i in view.items[::-1] if i.kind == "step" and i.id in view.locked), None)
-        newest = latest.tokens if latest and view.latest and latest.id == view.latest.id else 0
-        total = free_room(view, staying) + newest
-        # A step that cannot be cut to a size that leaves room for anything else joins the digest.
-        beside_it = free_room(view, protected_ids(view, self.keep_task))
-        crowds = newest > (1 + WORKING_SET) / 2 * (beside_it + newest)
-        if latest and newest and crowds and not (latest.pinned or latest.awaits_results):
-            staying, newest = staying - {latest.id}, 0
+        staying, newest = self._staying(view), 0
+        total = free_room(view, staying)
+        if (step := unread_step(view)) and not self._crowds(step, total, view):
+            staying, newest = staying | {step.id}, step.tokens
         older = items_outside(view, staying)
 
         # What was just recalled counts as filled, or the next cut would come that much sooner.
-        recalled = sum(item.tokens for item in for_question if item.kind == "note")
+        recalled = sum(item.tokens for item in _for_this_question(view) if item.kind == "note")
         filled = max(self.fill * (total + recalled) - recalled, self.fill * total / 2)
         # What the agent was told may also take half of the room that would stay empty.
         most_told = (filled + total - recalled) / 2
@@ -116,18 +111,32 @@ class Digest(BasePolicy):
         kept = newest + sum(item.tokens for item in whole)
         # A large newest step does not count as filled, since the next cut will take it away.
         counted, free = min(kept, in_hand), total - kept
-        most_concluded = (filled + total - recalled) / 2  # so may conclusions, but from the lowered `filled`
+        # Conclusions may also take half of the room that would stay empty, now that `filled` is capped.
+        most_concluded = (filled + total - recalled) / 2
         usual, limit, most = (int(min(size - counted, free)) for size in (filled, most_concluded, most_told))
-        # In little room excerpts are worth more than a rarer cut, so they may pass `fill` by a third.
+        # On a small budget excerpts may pass `fill` by a third, though the next cut then comes sooner.
         # An eighth of the budget stays empty, which matters where system text and tools take most of it.
         with_excerpts = min(4 / 3 * filled, LEAST_FILLED, total - view.budget / 8)
         usual = max(usual, min(limit, int(with_excerpts - counted)))
         most = max(usual, most, min(free, LEAST_DIGEST))
         return Plan(older[: len(older) - len(whole)], Sizes(usual, max(usual, limit), most), free)
 
+    def _staying(self, view: View) -> frozenset[str]:
+        """The ids that are not folded, leaving aside the unread step."""
+        staying = wanted_ids(view, self.keep_task) | {item.id for item in _for_this_question(view)}
+        return staying - {step.id} if (step := unread_step(view)) else staying
+
+    def _crowds(self, step: Item, room: int, view: View) -> bool:
+        """Whether a step leaves no room for anything else even when cut, and so has to join the digest."""
+        is_locked = step.id in view.locked
+        if is_locked:
+            room = free_room(view, protected_ids(view, self.keep_task)) + step.tokens
+        must_stay = step.pinned or (is_locked and step.awaits_results)
+        return not must_stay and step.tokens > (1 + WORKING_SET) / 2 * room
+
     def cut_oversized(self, view: View) -> Iterator[Edit]:
         """Cuts what must stay in the request but is too large for it: the first message, and the newest."""
-        return in_stages(view, self._cut_task, self._cut_newest)
+        return in_stages(view, self._cut_task, self._cut_newest, self._cut_unread)
 
     def _cut_task(self, view: View) -> Iterator[Edit]:
         task = next((item for item in view.items if view.task and item.id == view.task.id), None)
@@ -154,6 +163,13 @@ class Digest(BasePolicy):
                     yield from cut_results(item, most, 1, view) or cut_results(item, allowed, 0.5, view)
             elif item.tokens > allowed and item is not view.task:
                 yield from _cut_message(item, max(int(self.fill * allowed), allowed - others), view)
+
+    def _cut_unread(self, view: View) -> Iterator[Edit]:
+        """A step that a user message follows is cut last, to the room which that message leaves."""
+        if not view.fits and (step := unread_step(view)) and step.id not in view.required:
+            share = int(WHOLE_STEP * free_room(view, self._staying(view)))
+            if step.tokens > (most := max(share, step.tokens - (view.used - view.room))):
+                yield from cut_results(step, most, 1, view)
 
 
 def has_digest(view: View) -> bool:

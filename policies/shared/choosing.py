@@ -13,6 +13,7 @@ from turnbudget.policies.shared.prose import PAGE
 T = TypeVar("T")
 MISSES = 20  # candidates in a row that do not fit, after which the search for a smaller one ends
 PROMPT_SHARE = 0.25  # of the free room; a longer prompt after a preamble is folded like any message
+WHOLE_STEP = 0.6  # of the free room; an unread step stays whole if it takes no more, whatever else there is
 _ENDS_IN_A_TAG = re.compile(r"</[\w-]+>\s*\Z")
 
 
@@ -74,14 +75,23 @@ def outside_window(view: View, staying: Collection[str], fill: float) -> list[It
 
 
 def wanted_ids(view: View, keep_task: bool) -> frozenset[str]:
-    """The protected ids and, if it fits too, the latest user message: a tool loop is working on it."""
+    """The protected ids and, if they fit too, the latest user message and the results that are unread."""
     staying = protected_ids(view, keep_task)
     if view.question and view.question is not view.task and view.question.tokens <= free_room(view, staying):
         staying |= {view.question.id}
     prompt = _prompt_after_preamble(view) if keep_task else None
     if prompt and prompt.tokens <= PROMPT_SHARE * free_room(view, staying):
         staying |= {prompt.id}
+    if (step := unread_step(view)) and step.tokens <= WHOLE_STEP * free_room(view, staying):
+        staying |= {step.id}
     return staying
+
+
+def unread_step(view: View) -> Item | None:
+    """The step whose results the model has yet to see. It is not locked if a user message follows it."""
+    replies = (i for i in reversed(list(view.given.values())) if i.kind == "step" or i.role == "assistant")
+    last = next(replies, None)
+    return next((i for i in reversed(view.items) if last and i.id == last.id and i.kind == "step"), None)
 
 
 def wanted_with_preamble(view: View, keep_task: bool) -> frozenset[str]:

@@ -153,6 +153,21 @@ def test_the_newest_step_stays_whole_in_half_of_the_room(chat):
     assert build(messages, 18 + 600, "auto").messages[-2:] == messages[-2:]
 
 
+@pytest.mark.parametrize("policy", ["auto", "summary", "mask", "protected", "retrieval"])
+def test_results_that_a_user_message_follows_are_not_cut_before_the_model_has_seen_them(chat, policy):
+    step = chat.step(*[prose(23)] * 10)
+    messages = [*tool_loop(chat, 30), *step, chat.user("Keep going.")]
+    assert text_of(*step) in text_of(*build(messages, 700, policy).messages)
+
+
+def test_an_oversized_result_that_a_user_message_follows_is_cut_to_the_room_that_the_message_leaves():
+    said = openai.user(prose(300))
+    messages = [*tool_loop(openai, 30), *openai.step(prose(3000)), said]
+    *_, result, last = build(messages, 1000, "auto").messages
+    assert (result["role"], last) == ("tool", said)
+    assert result["content"].startswith("[cut to fit:")
+
+
 def newest_result(text, budget=700):
     built = build([openai.user("Go."), *openai.step(text)], budget, "auto", counter="gpt-4o")
     marker, _, body = text_of(built.messages[-1]).partition("\n")
