@@ -80,7 +80,7 @@ class View:
 
     @cached_property
     def locked(self) -> frozenset[str]:
-        """Ids that cannot be dropped: the latest step, and whatever a valid request needs."""
+        """Ids that cannot be dropped: that of `latest`, and whatever a valid request needs."""
         locked = self._request.locked.keys()
         notes = (i for i, note in self._draft.log.notes.items() if not locked.isdisjoint(note.sources))
         return frozenset((*locked, *notes))

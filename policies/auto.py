@@ -37,7 +37,7 @@ class Auto(BasePolicy):
 
     Args:
         keep_task: Keeps the first user message.
-        keep: The names of tools whose results count as told, and so stay word for word.
+        keep: The names of tools whose results stay word for word, like what the user said.
         prune: Leaves out unrelated records even when they would fit.
         fill: The most of the free room that is left full after a cut, as for `digest`.
         tool_allowance: The most that tool schemas may take.

@@ -76,7 +76,10 @@ def _caller_marks_newest(request: Request, style: CacheMarkers) -> bool:
 
 
 def _lasting_places(draft: Draft, slots: Sequence[Slot]) -> list[int]:
-    """The end of what the next cut leaves unchanged. It rewrites notes, but no shortened message."""
+    """The slots up to which the cache should survive the next cut.
+
+    That is the one before the first fold, or else the last shortened message and the task.
+    """
     folds, task = {note_id for note_id, note in draft.log.notes.items() if note.sources}, draft.request.task
     if cuts := [at for at, slot in enumerate(slots) if slot.item_id in folds]:
         return [cuts[0] - 1]

@@ -130,9 +130,9 @@ def with_compaction_first(draft: Draft, slots: list[Slot]) -> list[Slot]:
 
 
 def with_unbroken_loops(request: Request, present: Sequence[Item]) -> Sequence[Item]:
-    """What would begin a turn without thinking in the middle of a tool loop goes before that loop.
+    """Moves notes and rules ahead of a thinking tool loop, in which a user message would begin a new turn.
 
-    It stays there once the loop has ended, or the cached prefix would break.
+    They stay there once the loop has ended, or the cached prefix would break.
     """
     ordered = list(present)
     for place, item in enumerate(present if request.keeps_thinking else ()):

@@ -56,7 +56,8 @@ class Rendered:
 
     def marked(self, is_aside: bool = False) -> Marked:
         """The system text and the slots as they are sent."""
-        # Counted from the end, since the head has a fingerprint but no slot, and the rules' slot has none.
+        # How many leading slots the last request had too. `unchanged` counts fingerprints, of which system
+        # text and tools have one without a slot, while a slot that holds only the rules has none.
         shared = self.unchanged + len(self.slots) - len(self.fingerprints) if self.unchanged else 0
         return with_markers(self.draft, self.tools or (), self.system, self.slots, shared, is_aside)
 

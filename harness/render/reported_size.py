@@ -1,4 +1,4 @@
-"""Sizes a request by what the provider has counted of it before, so that only what is new errs high."""
+"""Sizes a request by the provider's count of what was sent before, and by our own for what is new."""
 
 import collections
 import itertools

@@ -117,7 +117,7 @@ class Request:
     full_budget: int  # the caller's own, before calibration or a ceiling narrowed it
     ceiling: int | None  # the size to stay within, since the provider refused a request as too long
     calibration: float
-    reported_sizes: Sequence[ReportedSize]  # of the starts of the last request, shortest first
+    reported_sizes: Sequence[ReportedSize]  # of the last request and those it begins with, shortest first
 
     def __post_init__(self) -> None:
         if not (self.transcript.items or self.records or self.arguments.follows_cached_content):

@@ -27,7 +27,7 @@ MOST_LISTED = 16  # more neighbouring records or tools than this are written as 
 
 
 class Fates(dict[str, tuple[Fate, str]]):
-    """The fate of every item, by id. While `log` stays the same, only those in `uncut` need comparing."""
+    """The fate of every item, by id. If `log` is last turn's, only those in `uncut` can have changed."""
 
     def __init__(self, log: EditLog, uncut: Mapping[str, tuple[Fate, str]]) -> None:
         super().__init__(log.fates)

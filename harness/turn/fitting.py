@@ -167,7 +167,7 @@ async def _within(start: Draft, spare: int, chain: "_PolicyChain") -> Fitted:
             overrated_room |= draft.fits and bool(made)
             draft = rendered.draft.with_room(rendered.draft.used - excess * max(1, attempt))
         elif overrated_room:
-            # A note that was sized for too much room may be impossible to shorten, so the policies start over.
+            # A note sized for too much room may be impossible to shorten, so the policies start over.
             draft, made, overrated_room = Draft(uncut.request, uncut.log, draft.correction), [], False
         else:
             break

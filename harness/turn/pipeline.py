@@ -160,7 +160,8 @@ class Turn(Sendable):
             raise ObligationLost(self._budget, fitted.rendered.lines, missing)
         if loaded.key:
             self._meter.charge_request(self._expected_input)
-            if not self.arguments.may_share_session:  # notes that were found in the history alone
+            if not self.arguments.may_share_session:
+                # The history may hold calls of the notes tool that the store has not seen.
                 for title, text in start.request.saved_notes.items():
                     if title not in loaded.saved_notes:
                         setup.store.set_note(loaded.key, title, text)

@@ -138,7 +138,7 @@ class Handover:
         fill_by_worth(selection, self._near, [*known, self._summary.text], for_values)
 
     def _give_up(self, room: int, reserve: float) -> None:
-        """Leaves so much room unused, as far as `reserve` stays free."""
+        """Lowers the digest's limit by up to `room`, but leaves at least `reserve` to spend."""
         unused = int(min(room, max(0, self._selection.room - reserve)))
         self._selection.room -= unused
         self._limit -= unused

@@ -103,7 +103,7 @@ class DigestEntry:
     body: list[Statement] = field(default_factory=list)  # the words, or the result
     is_partial: bool = False  # some of its text was not read
     is_short: bool = False  # of a result
-    may_change: bool = False  # the call has a long argument or got a short reply, which a read has not
+    may_change: bool = False  # probably a write, since it has a long argument or a short result
     verdict: list[Statement] = field(default_factory=list)  # the result's last lines, if they sum it up
     plan: frozenset[str] = frozenset()  # the things to do that the call's arguments list
     subjects: frozenset[str] = frozenset()  # the files and ids that the call is about
