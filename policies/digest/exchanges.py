@@ -78,9 +78,8 @@ def _offer(message: DigestEntry, reply: DigestEntry) -> list[Statement]:
 
 def _link_endings(entries: Sequence[DigestEntry], links: Links) -> None:
     """Links each message of the user's to what came of it."""
-    turns: list[
-        tuple[DigestEntry, list[DigestEntry]]
-    ] = []  # each request, with what the agent then said and did
+    # Each request, with what the agent then said and did.
+    turns: list[tuple[DigestEntry, list[DigestEntry]]] = []
     for entry in entries:
         if entry.role == "user":
             turns.append((entry, []))
@@ -88,7 +87,8 @@ def _link_endings(entries: Sequence[DigestEntry], links: Links) -> None:
             turns[-1][1].append(entry)
     for (request, since), (later, later_since) in itertools.pairwise(turns):
         has_worked, needs = any(entry.call for entry in since), links.needs[request.head]
-        if since and since[-1].call:  # the user broke in, so the last call shows how far it got
+        # If the user broke in, the last call shows how far the work got. A mere prohibition asks for none.
+        if since and since[-1].call and not all(each.is_rule for each in request.body):
             needs.append(since[-1].head)
         is_brief = bool(later.body) and length_of(later.body) <= BRIEF_REPLY
         if since and _asks(since[-1]):

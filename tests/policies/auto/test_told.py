@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import re
 import sysconfig
 from pathlib import Path
@@ -215,3 +216,13 @@ def test_every_file_that_the_agent_wrote_is_still_named(last_request):
         history += call("write", "Written.", path="notes/latest.txt", content=f"Draft {draft}\n{page[:900]}")
     sent = last_request(*history, budget=8000)
     assert not [path for path in (*paths, "src/first.py", "src/second.py") if path not in sent]
+
+
+def test_a_prohibition_is_not_crowded_out_by_the_call_that_the_next_message_interrupts():
+    rules, messages = [f"Never touch module q{n}." for n in range(12)], [TASK]
+    number = functools.partial(random.Random(0).randrange, 999)
+    for n, rule in enumerate(rules):
+        one_line = " ".join(f"v{number()} = compute(y{number()});" for _ in range(117))
+        messages += [*call("read", one_line, path=f"src/m{n}.py"), user(rule)]
+    shown = text_of(*builder(3000, "auto", counter="gpt-4o").build_sync(messages).messages)
+    assert [rule for rule in rules if rule not in shown] == []
