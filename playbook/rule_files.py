@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from turnbudget.harness.errors import InvalidInput
-from turnbudget.harness.text import sentences, without_colours
+from turnbudget.harness.text import sentences, single_spaced, without_colours
 from turnbudget.harness.textfile import MEBIBYTE, name_of, read_text
 from turnbudget.playbook.entry import Entry
 from turnbudget.playbook.front_matter import FrontMatter, read_front_matter
@@ -55,7 +55,7 @@ _MAY_ORDER = re.compile(
     r"|keep|avoid|prefer\w*|requir\w+|needs?|expect\w*|mandatory|important|forbid\w*|before|unless)\b",
     re.IGNORECASE,
 )
-# A copy from a terminal or a web page leaves these, and they would hide a bullet inside the one before.
+# A copy from a web page leaves no-break spaces here, which would hide a bullet inside the one before.
 _MARGIN = re.compile(r"^[ \xa0]*+(?:(?:[-*+]|#{1,6}|\d{1,9}[.)])[ \xa0]+)?", re.MULTILINE)
 _CONFLICT_MARKER = re.compile(r"(?:<{7}|>{7}|\|{7})(?: |$)")
 # Markdown reads each of these on to its end mark, or else to the end of the file.
@@ -256,7 +256,7 @@ def _line_ends(found: re.Match[str]) -> str:
 def _words(block: SyntaxTreeNode) -> str:
     """The text of a block on one line, without its code blocks."""
     texts = [node.content for node in block.walk() if node.type in ("inline", "html_block")]
-    return " ".join(" ".join(texts).split())
+    return single_spaced(" ".join(texts))
 
 
 def _ends_in_colon(block: SyntaxTreeNode) -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from turnbudget.harness.runtime import MEGABYTE, cached_by_text
-from turnbudget.harness.text import CACHED_BYTES, TERM_BYTES, function_words, keywords, terms
+from turnbudget.harness.text import CACHED_BYTES, TERM_BYTES, function_words, keywords, single_spaced, terms
 from turnbudget.playbook.document import key_name
 from turnbudget.playbook.entry import Entry, Switch, grouped
 
@@ -298,7 +298,7 @@ def is_safety_rule(entry: Entry) -> bool:
     """The entry's `safety` key decides, and without one its wording and its section do."""
     if (marked := safety_mark(entry)) is not None:
         return marked
-    return any(_SAFETY.search(" ".join(text.split())) for text in (entry.rule, entry.section))
+    return any(_SAFETY.search(single_spaced(text)) for text in (entry.rule, entry.section))
 
 
 def safety_mark(entry: Entry) -> bool | None:

@@ -9,6 +9,7 @@ from turnbudget.harness.formats.rewriting import split_off_compaction, without_r
 from turnbudget.harness.render.slots import Slot, new_slot, takes_system_apart
 from turnbudget.harness.request.draft import Draft, must_lead_with_compaction
 from turnbudget.harness.request.request import Request
+from turnbudget.harness.text import single_spaced
 
 GAP = "[earlier messages omitted]"
 NOTED = "[noted]"
@@ -90,7 +91,7 @@ def with_paired_late_results(request: Request, slots: list[Slot]) -> list[Slot]:
 
 def _quoted(result: Part, call: Call) -> str:
     """Each line starts with "|", so that a tool's output cannot pass for the user's own words."""
-    arguments = " ".join(call.arguments.split())
+    arguments = single_spaced(call.arguments)
     arguments = arguments if len(arguments) <= LONGEST_ARGUMENTS else f"{arguments[:LONGEST_ARGUMENTS]}…"
     outcome = "failed" if result.failed else "returned"
     lines = [f"| {line}" for line in result.text.splitlines()] + (["[media omitted]"] if result.media else [])

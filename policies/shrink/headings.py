@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from turnbudget.harness.text import single_spaced
+
 DEEPEST = 6
 # A heading holds until a line of its own rank or a lower one. An indented block's rank is its indentation.
 BANNER, LABEL = -2, -1
@@ -29,7 +31,7 @@ def placed_lines(text: str, names_something: Callable[[str], object]) -> Iterato
     lines = [
         (number, len(raw) - len(raw.lstrip()), line)
         for number, raw in enumerate(raws)
-        if (line := " ".join(raw.split()))
+        if (line := single_spaced(raw))
     ]
     ranks: tuple[int, ...] = ()  # of the open headings, which ascend
     under: tuple[int, ...] = ()

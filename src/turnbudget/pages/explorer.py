@@ -22,7 +22,7 @@ from turnbudget.harness.ledger.entry import FateChange, LedgerEntry
 from turnbudget.harness.ledger.fates import WhatIsLeft, expand, rebuild_turn
 from turnbudget.harness.policy import Policy, View, needs_model, resolve
 from turnbudget.harness.runtime import run_blocking
-from turnbudget.harness.text import clipped, statements
+from turnbudget.harness.text import clipped, single_spaced, statements
 from turnbudget.harness.turn.pipeline import Turn, begin_turn
 from turnbudget.pages.page import ValueTable, render
 from turnbudget.policies import SummaryFailed
@@ -295,8 +295,8 @@ def _binding_sentences(item: Item) -> Iterator[str]:
 
 
 def _holds(said: str, sentence: str) -> bool:
-    forms = (sentence, " ".join(sentence.split()))
-    return any(" ".join(form.split()) in said for text in forms for form in (text, quoted(text)[1:-1]))
+    forms = (sentence, single_spaced(sentence))
+    return any(single_spaced(form) in said for text in forms for form in (text, quoted(text)[1:-1]))
 
 
 def _rounded(size: float) -> int:
@@ -309,7 +309,7 @@ def _described(policy: Policy) -> str:
     """A policy that `_POLICY_LINES` lacks is described by the first paragraph of its docstring."""
     kind = type(policy)
     first_paragraph = inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0]
-    line = _POLICY_LINES.get(kind) or " ".join(first_paragraph.split())
+    line = _POLICY_LINES.get(kind) or single_spaced(first_paragraph)
     if isinstance(policy, policies.Auto):
         if policy.keep_task:
             line += " It shortens a task that cannot fit."
