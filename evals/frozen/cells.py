@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import sqrt
 from statistics import NormalDist, fmean, median
-from typing import Any, Literal
+from typing import Literal
 
 from langchain_core.messages import HumanMessage
 from pydantic import Field
@@ -235,9 +235,7 @@ def wilson_interval(passed: int, total: int) -> tuple[float, float]:
 
 def _row(setting: str, kind: str | None, cells: list[Cell]) -> SettingRow:
     total = len(cells)
-    passed: dict[str, Any] = {
-        name: sum(getattr(cell.scores, name) for cell in cells) for name in _PASS_OR_FAIL
-    }
+    passed = {name: sum(getattr(cell.scores, name) for cell in cells) for name in _PASS_OR_FAIL}
     sizes = [cell.selection.size for cell in cells if cell.selection.prompt is not None]
     citations = sum(len(cell.scores.citations) for cell in cells)
     right_citations = sum(len(cell.scores.right_citations) for cell in cells)
@@ -246,10 +244,16 @@ def _row(setting: str, kind: str | None, cells: list[Cell]) -> SettingRow:
         setting=setting,
         kind=kind,
         tasks=total,
-        **passed | {name: round(passed[name] / total, 3) for name in ("evidence_retained", "ids_retained")},
+        exact=passed["exact"],
+        contains=passed["contains"],
+        evidence_retained=round(passed["evidence_retained"] / total, 3),
+        ids_retained=round(passed["ids_retained"] / total, 3),
         mean_input_tokens=round(fmean(sizes), 1) if sizes else None,
+        cited=passed["cited"],
         citation_precision=round(right_citations / citations, 3) if citations else None,
         unknown_ids=sum(len(cell.scores.unknown_ids) for cell in cells),
+        grounded_exact=passed["grounded_exact"],
+        attributed=passed["attributed"],
         obligations_lost=sum(bool(cell.selection.missing_required) for cell in cells),
         refused=total - len(sizes),
         cut_short=sum(cell.response.finish_reason == "length" for cell in cells if cell.response),

@@ -163,9 +163,8 @@ class Learner(Reflection):
         review, words = Review(self, record, session, key, start), record.users_words(start)
 
         def findings(reply: str) -> tuple[list[_Noted], list[RuleChange]]:
-            return list_in_reply(reply, "corrections", list[_Noted]), review.verdicts(
-                reply
-            ) if review.shown else []
+            corrections = list_in_reply(reply, "corrections", list[_Noted])
+            return corrections, review.verdicts(reply) if review.shown else []
 
         noted: list[_Noted] = []
         verdicts: list[RuleChange] = []

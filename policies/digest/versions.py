@@ -105,9 +105,8 @@ def _settings(entry: DigestEntry) -> Iterator[tuple[Hashable, str, Statement]]:
 
 def _link_actions(calls: Sequence[DigestEntry], links: Links) -> None:
     """A later call that may have changed the file or the record, and does not show it again."""
-    actions: dict[str, list[DigestEntry]] = collections.defaultdict(
-        list
-    )  # by what they name, the latest first
+    # By what they name, the latest first.
+    actions: dict[str, list[DigestEntry]] = collections.defaultdict(list)
     for entry in reversed(calls):
         names = [name for name in sorted(entry.subjects) if name in actions]
         nearest = [action for name in names for action in actions[name][-NEAREST // 4 :]]
