@@ -79,6 +79,14 @@ class View:
         return self._request.cache_lapsed
 
     @cached_property
+    def unread_step(self) -> Item | None:
+        """The step whose results the model has yet to see. It is not locked if a user message follows it."""
+        last = self._request.last_reply
+        if last is None or last.kind != "step":
+            return None
+        return next((item for item in reversed(self.items) if item.id == last.id), None)
+
+    @cached_property
     def locked(self) -> frozenset[str]:
         """Ids that cannot be dropped: that of `latest`, and whatever a valid request needs."""
         locked = self._request.locked.keys()

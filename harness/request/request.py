@@ -161,6 +161,11 @@ class Request:
         return next((item for item in reversed(self.transcript.items) if item.kind != "system"), None)
 
     @cached_property
+    def last_reply(self) -> Item | None:
+        replies = (i for i in reversed(self.transcript.items) if i.kind == "step" or i.role == "assistant")
+        return next(replies, None)
+
+    @cached_property
     def templated(self) -> bool:
         """Whether the question and the records are sent as one message, made from the prompt template."""
         return self.arguments.records is not None and self.settings.templates.holds_question

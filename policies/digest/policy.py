@@ -19,7 +19,6 @@ from turnbudget.policies.shared.choosing import (
     in_stages,
     items_outside,
     protected_ids,
-    unread_step,
     wanted_ids,
 )
 from turnbudget.policies.shrink.parts import cut_marker, cut_results, shares, shrunk
@@ -92,7 +91,7 @@ class Digest(BasePolicy):
     def plan(self, view: View) -> Plan:
         staying, newest = self._staying(view), 0
         total = free_room(view, staying)
-        if (step := unread_step(view)) and not self._crowds(step, total, view):
+        if (step := view.unread_step) and not self._crowds(step, total, view):
             staying, newest = staying | {step.id}, step.tokens
         older = items_outside(view, staying)
 
@@ -124,7 +123,7 @@ class Digest(BasePolicy):
     def _staying(self, view: View) -> frozenset[str]:
         """The ids that are not folded, leaving aside the unread step."""
         staying = wanted_ids(view, self.keep_task) | {item.id for item in _for_this_question(view)}
-        return staying - {step.id} if (step := unread_step(view)) else staying
+        return staying - {step.id} if (step := view.unread_step) else staying
 
     def _crowds(self, step: Item, room: int, view: View) -> bool:
         """Whether a step leaves no room for anything else even when cut, and so has to join the digest."""
@@ -166,7 +165,7 @@ class Digest(BasePolicy):
 
     def _cut_unread(self, view: View) -> Iterator[Edit]:
         """A step that a user message follows is cut last, to the room which that message leaves."""
-        if not view.fits and (step := unread_step(view)) and step.id not in view.required:
+        if not view.fits and (step := view.unread_step) and step.id not in view.required:
             share = int(WHOLE_STEP * free_room(view, self._staying(view)))
             if step.tokens > (most := max(share, step.tokens - (view.used - view.room))):
                 yield from cut_results(step, most, 1, view)

@@ -82,16 +82,9 @@ def wanted_ids(view: View, keep_task: bool) -> frozenset[str]:
     prompt = _prompt_after_preamble(view) if keep_task else None
     if prompt and prompt.tokens <= PROMPT_SHARE * free_room(view, staying):
         staying |= {prompt.id}
-    if (step := unread_step(view)) and step.tokens <= WHOLE_STEP * free_room(view, staying):
+    if (step := view.unread_step) and step.tokens <= WHOLE_STEP * free_room(view, staying):
         staying |= {step.id}
     return staying
-
-
-def unread_step(view: View) -> Item | None:
-    """The step whose results the model has yet to see. It is not locked if a user message follows it."""
-    replies = (i for i in reversed(list(view.given.values())) if i.kind == "step" or i.role == "assistant")
-    last = next(replies, None)
-    return next((i for i in reversed(view.items) if last and i.id == last.id and i.kind == "step"), None)
 
 
 def wanted_with_preamble(view: View, keep_task: bool) -> frozenset[str]:
