@@ -2,12 +2,14 @@
 
 import importlib.util
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -97,3 +99,7 @@ def plotting(path: Path, size: tuple[float, float], note: str) -> Iterator["Figu
         figure.supxlabel(note, fontsize="small", color="#555555")
         figure.savefig(drawn := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
     write_whole(drawn.getvalue(), path)
+
+
+def print_json(report: BaseModel) -> None:
+    print(json.dumps(report.model_dump(mode="json"), indent=2))  # in ASCII, which no terminal obeys

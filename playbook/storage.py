@@ -61,7 +61,8 @@ class Storage:
     def journal(self) -> "Journal":
         # SQLAlchemy is slow to import.
         from turnbudget.harness.stores.sql.engine import file_address, read_address
-        from turnbudget.playbook.journal import FileDescription, Journal
+        from turnbudget.playbook.identity import FileDescription
+        from turnbudget.playbook.journal import Journal
 
         if self.store is None:
             return Journal(file_address(self.state / "journal.db"), "")

@@ -103,9 +103,23 @@ class ModelOptions:
         chat = self.chat(option)
         return None if chat is None else ChatReader(chat, str(self.name), **settings)
 
+    def reader_unless_flan_t5(self, **settings: Any) -> "ChatReader | None":
+        if not names_a_flan_t5(self.name or ""):
+            return self.reader(**settings)
+        if self.base_url or self.window:
+            raise InvalidInput(
+                f"--base-url and --model-window are for a chat model, and {self.name} runs here"
+            )
+        return None
+
     def as_typed(self) -> list[str]:
         """For a page that may be shared, so without the password or key that an address may hold."""
         url = urlsplit(self.base_url or "")
         address = self.base_url and f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
         finding = as_typed(("--model", self.name), ("--base-url", address))
         return finding + as_typed(("--model-window", self.window), ("--cache", self.cache))
+
+
+def names_a_flan_t5(name: str) -> bool:
+    """Whether a `--model` is a folder or a hub name, such as google/flan-t5-base, and so no chat model."""
+    return bool(name) and (Path(name).is_dir() or ("/" in name and ":" not in name))

@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from support import SHARED, command, needs_shared
-from turnbudget.cli.evals import names_a_flan_t5
+from turnbudget.cli.options import names_a_flan_t5
 from turnbudget.evals.frozen import tables
 from turnbudget.evals.frozen.cells import summarise
 from turnbudget.evals.frozen.report import Report, Schedule, fresh_path
